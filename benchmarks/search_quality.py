@@ -9,6 +9,9 @@ from functools import partial
 import lttune
 from benchmarks import harness
 
+# The worst of 40 shapes is judged to 2%, so each needs less noise than a geomean does.
+ROUNDS = 61
+
 
 def main():
     print(harness.machine())
@@ -29,7 +32,8 @@ def main():
             name: partial(lttune.gemm, operands.x, out=operands.sums, cache=cache)
             for name, cache in caches.items()
         }
-        times = harness.race({**sides, "heuristic": operands.algo_side()}, operands.weights)
+        sides["heuristic"] = operands.algo_side()
+        times = harness.race(sides, operands.weights, ROUNDS)
         results[shape] = times | {"cached_time": 1e3 * caches["adaptive"].lookup(*shape).time_ms}
         harness.print_row(shape, results[shape], with_header=len(results) == 1)
     for peer in ("exhaustive", "heuristic", "cached_time"):

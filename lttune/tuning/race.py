@@ -15,6 +15,9 @@ HEAT_ROUNDS = 3
 _FINAL_ROUNDS, _MAX_FINAL_ROUNDS = 7, 21
 # The default stays unless it loses by this much, and by this many standard errors.
 _MIN_GAIN, _STANDARD_ERRORS = 0.005, 2
+# Launches of this length meet the power limit. How long the card has been under load then moves
+# one plan against another by this much, so a smaller lead in one race may be a loss in a model.
+_POWER_LIMITED_MS, POWER_SWAY = 0.05, 0.03
 # Another process's turns on the GPU make some bursts this many times longer than the rest, which
 # is more than the power limit does. A race is disturbed if over this share of them are.
 _DELAYED, _DELAYED_SHARE = 1.75, 0.1
@@ -63,10 +66,14 @@ class Results:
         error = _MEDIAN_INEFFICIENCY * noise(ratios) / math.sqrt(len(ratios))
         return 1 - statistics.median(ratios), _STANDARD_ERRORS * error
 
+    def min_gain(self, default: Plan) -> float:
+        return POWER_SWAY if min(self.times[default]) >= _POWER_LIMITED_MS else _MIN_GAIN
+
     def winner(self, finalists: Sequence[Plan], default: Plan) -> Plan:
         fastest = self.ranked(finalists)[0]
         gain, margin = self.gain(fastest, default)
-        return default if default in finalists and gain <= max(_MIN_GAIN, margin) else fastest
+        stays = default in finalists and gain <= max(self.min_gain(default), margin)
+        return default if stays else fastest
 
 
 def run_heat(track: Track, plans: Sequence[Plan], launches: Launches) -> Results:
@@ -81,6 +88,6 @@ def run_final(track: Track, plans: Sequence[Plan], default: Plan, launches: Laun
         for plan, times in zip(plans, track.race(plans, launches, _FINAL_ROUNDS), strict=True):
             results.times[plan] += times
         gain, margin = results.gain(results.ranked(plans)[0], default)
-        if not _MIN_GAIN < gain <= margin:
+        if not results.min_gain(default) < gain <= margin:
             break
     return results

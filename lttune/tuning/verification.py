@@ -16,9 +16,9 @@ from lttune.tuning.backend import Backend, Track
 from lttune.tuning.options import MAX_WORKSPACE_BYTES
 from lttune.tuning.screening import Screening
 
-# The power limit moves large shapes this much from run to run. A row is slower if it loses by
-# more in each of so many races, as one chance loss in hundreds of rows would stop a deployment.
-_TOLERANCE, _RACES = 0.03, 3
+# A row is slower if it loses by more than the power limit's sway in each of so many races, as one
+# chance loss in hundreds of rows would stop a deployment.
+_RACES = 3
 
 
 class Verdict(StrEnum):
@@ -56,7 +56,7 @@ def _slowdown(track: Track, screening: Screening, plan: Plan) -> float | None:
     launches = race.burst(screening.best_ms)
     for _ in range(_RACES):
         gain, margin = race.run_final(track, [plan], default, launches).gain(plan, default)
-        if -gain <= max(_TOLERANCE, margin):
+        if -gain <= max(race.POWER_SWAY, margin):
             return None
         losses.append(-gain)
     return 1 + min(losses)

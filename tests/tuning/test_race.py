@@ -57,9 +57,10 @@ class SimulatedGpu:
         return True
 
 
-def entries(rivals_ms, clock, noise, runs=20):
-    """The outcome of many seeded runs, in which the default takes 1 ms."""
-    gpus = (SimulatedGpu({DEFAULT: 1.0, **rivals_ms}, clock, noise, seed) for seed in range(runs))
+def entries(rivals, clock, noise, runs=20, default_ms=1.0):
+    """The outcome of many seeded runs. `rivals` has each plan's time over the default's."""
+    times_ms = {plan: ratio * default_ms for plan, ratio in {DEFAULT: 1, **rivals}.items()}
+    gpus = (SimulatedGpu(times_ms, clock, noise, seed) for seed in range(runs))
     tuners = (Tuner(gpu, False, Experience()) for gpu in gpus)
     return [tuner.tune(Problem(*SHAPE), [Goal()]).entries[0] for tuner in tuners]
 
@@ -77,9 +78,13 @@ def test_a_faster_plan_wins_with_its_true_speed_up(clock):
     assert [entry.speedup for entry in found] == pytest.approx([1 / 0.95] * len(found), rel=0.015)
 
 
-@pytest.mark.parametrize(("rival_ms", "winner"), [(1, DEFAULT), (0.997, DEFAULT), (0.99, FAST)])
-def test_even_a_certain_gain_must_be_worth_having(rival_ms, winner):
-    assert entries({FAST: rival_ms}, CLOCKS["steady"], noise=0, runs=1)[0].plan == winner
+@pytest.mark.parametrize(
+    ("default_ms", "ratio", "winner"),
+    [(0.01, 1, DEFAULT), (0.01, 0.997, DEFAULT), (0.01, 0.99, FAST), (0.2, 0.98, DEFAULT),
+     (0.2, 0.96, FAST)],
+)  # fmt: skip
+def test_a_certain_gain_must_be_worth_having_and_outlast_the_power_limit(default_ms, ratio, winner):
+    assert entries({FAST: ratio}, CLOCKS["steady"], 0, 1, default_ms)[0].plan == winner
 
 
 def test_a_gain_within_the_noise_does_not_count():
