@@ -159,6 +159,7 @@ def tune(
         Settings(workspace, warm, exhaustive),
         (op,) if op else tuple(OPERATIONS),
         deadline=budget_s and started + budget_s - min(_CLOSING_S, _CLOSING_SHARE * budget_s),
+        isolated=True,
         **choices,
     )
     _check_files(output, paddle_file, options)

@@ -33,6 +33,7 @@ class Options:
     ray: str | None = None
     shard: tuple[int, int] = 1, 1  # Its number, from 1, and the count.
     deadline: float | None = None  # On the clock of time.monotonic.
+    isolated: bool = False  # Whether even a single GPU gets a worker process.
 
     def __post_init__(self) -> None:
         if not self.ops or not set(self.ops) <= OPERATIONS.keys():
@@ -72,8 +73,8 @@ class Options:
         elif self.devices:
             chosen = visible_devices(self.devices, is_replay=bool(self.replay))
             yield {f"GPU {number}": Supervisor(remote, name) for number, name in chosen.items()}
-        elif self.deadline is not None:
-            # Only another process can be stopped in the middle of a compilation or a kernel.
+        elif self.deadline is not None or (self.isolated and not self.replay):
+            # Only another process can be stopped in the middle of a kernel, or replaced on a fault.
             yield {"the GPU": Supervisor(remote)}
         else:
             yield {"the GPU": InlineWorker(recipe(lambda: recording) if recording else remote)}

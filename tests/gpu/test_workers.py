@@ -62,7 +62,7 @@ def test_a_fatal_kernel_costs_only_its_plan(gpu, tmp_path, monkeypatch, kernel, 
     maker = partial(Misbehaving, victim, kernel, argument, cubin)
     monkeypatch.setattr(Options, "backend_maker", lambda _: maker)
     monkeypatch.setattr(process, "HANG_LIMIT_S", 4)
-    said = run("tune", *GRID, "--devices=0", "-o", "c.csv").stderr
+    said = run("tune", *GRID, "-o", "c.csv").stderr
     (warning,) = [line for line in said.splitlines() if "left out" in line]
     assert str(victim) in warning
     assert reason in warning
