@@ -79,7 +79,7 @@ class Operands:
         launch = self.matmul.launcher(algo, workspace.size)
         x, y = self.x.data.ptr, self.sums.data.ptr
         return lambda w: launch(
-            cupy.cuda.get_current_stream().ptr, x, w.data.ptr, y, workspace.data.ptr
+            cupy.cuda.get_current_stream().ptr, (x, w.data.ptr, y), workspace.data.ptr
         )
 
 

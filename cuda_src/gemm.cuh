@@ -64,10 +64,12 @@ __device__ inline uint32_t pack_halves(float low, float high) {
 }
 
 // One output's bits, in the low end of the word.
-__device__ inline uint32_t output_bits(int sum, float w_scale, float x_scale, float bias) {
-  if (kOutDtype == Dtype::int32) return sum;
-  const float value = dequantize(sum, w_scale, x_scale, bias);
+__device__ inline uint32_t float_bits(float value) {
   return kOutIsHalf ? pack_halves(value, 0) : __float_as_uint(value);
+}
+
+__device__ inline uint32_t output_bits(int sum, float w_scale, float x_scale, float bias) {
+  return kOutDtype == Dtype::int32 ? sum : float_bits(dequantize(sum, w_scale, x_scale, bias));
 }
 
 __device__ inline void store_one(const Gemm& gemm, int token, int channel, uint32_t bits) {

@@ -11,6 +11,40 @@ __device__ inline void mma_16x8x32(int* sums, uint4 a, uint32_t b0, uint32_t b1)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// sums[16x8] += a[16x16] * b[8x16]^T
+template <Dtype kHalfDtype>
+__device__ inline void mma_16x8x16(float* sums, uint4 a, uint32_t b0, uint32_t b1) {
+#define MMA_OF(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+  if constexpr (kHalfDtype == Dtype::bfloat16) {
+    MMA_OF("bf16");
+  } else {
+    MMA_OF("f16");
+  }
+#undef MMA_OF
+}
+
+// sums[16x8] += a[16x4] * b[8x4]^T. sm_90 does it at twice the rate of the two halves.
+__device__ inline void mma_16x8x4(double* sums, double a_top, double a_bottom, double b) {
+#if __CUDA_ARCH__ == 900
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+      : "d"(a_top), "d"(a_bottom), "d"(b));
+#else
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sums[2 * h]), "+d"(sums[2 * h + 1])
+        : "d"(h ? a_bottom : a_top), "d"(b));
+  }
+#endif
+}
+
 // Four blocks of 8 rows by 16 bytes. Lane 8i + r gives the address of row r of block i.
 __device__ inline uint4 load_blocks(uint32_t address) {
   uint4 words;
@@ -21,11 +55,28 @@ __device__ inline uint4 load_blocks(uint32_t address) {
   return words;
 }
 
-// Copies `bytes` bytes, at most 16, and fills the rest of the 16 with zeros.
-__device__ inline void copy_async(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(bytes)
+// The same, with each block's 16-bit elements transposed.
+__device__ inline uint4 load_transposed_blocks(uint32_t address) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
                : "memory");
+  return words;
+}
+
+// Copies `bytes` bytes, at most kWidth, and fills the rest of those with zeros.
+template <int kWidth = 16>
+__device__ inline void copy_async(uint32_t to, const void* from, int bytes) {
+  if constexpr (kWidth == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes),
+                 "n"(kWidth)
+                 : "memory");
+  }
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

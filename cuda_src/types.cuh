@@ -8,7 +8,13 @@ using uint32_t = unsigned int;
 using int64_t = long long;
 using uint64_t = unsigned long long;
 
-enum class Dtype { int32, float32, float16, bfloat16 };
+enum class Dtype { int32, float32, float16, bfloat16, float64, int8, float8_e4m3fn, int64 };
+
+__host__ __device__ constexpr int item_bytes(Dtype dtype) {
+  if (dtype == Dtype::int8 || dtype == Dtype::float8_e4m3fn) return 1;
+  if (dtype == Dtype::float16 || dtype == Dtype::bfloat16) return 2;
+  return dtype == Dtype::int32 || dtype == Dtype::float32 ? 4 : 8;
+}
 
 constexpr int kWarpSize = 32;
 constexpr uint32_t kAllLanes = 0xffffffff;

@@ -12,27 +12,38 @@ if TYPE_CHECKING:
     from lttune.cache.lookup import load
     from lttune.choice import explain
     from lttune.paddle_compat import tune_cublaslt_gemm
-    from lttune.runtime import gemm, gemm_dequant, quantize
+    from lttune.rulebook import Rulebook
+    from lttune.runtime import gather_gemm_scatter, gemm, gemm_dequant, quantize
+    from lttune.slicing import row_slices
     from lttune.tuning.api import tune
+    from lttune.user_kernels import Kernel
 
 __all__ = [
     "Error",
+    "Kernel",
+    "Rulebook",
     "explain",
+    "gather_gemm_scatter",
     "gemm",
     "gemm_dequant",
     "load",
     "quantize",
+    "row_slices",
     "tune",
     "tune_cublaslt_gemm",
 ]
 
 # Imported on first use, so that a program which only reads a cache pays for nothing else.
 _HOMES = {
+    "Kernel": "lttune.user_kernels",
+    "Rulebook": "lttune.rulebook",
     "explain": "lttune.choice",
+    "gather_gemm_scatter": "lttune.runtime",
     "gemm": "lttune.runtime",
     "gemm_dequant": "lttune.runtime",
     "load": "lttune.cache.lookup",
     "quantize": "lttune.runtime",
+    "row_slices": "lttune.slicing",
     "tune": "lttune.tuning.api",
     "tune_cublaslt_gemm": "lttune.paddle_compat",
 }

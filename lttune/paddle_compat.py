@@ -12,7 +12,7 @@ from lttune.cache.entry import Settings
 from lttune.cache.lookup import load
 from lttune.errors import ArgumentError, CacheWarning
 from lttune.ops import GEMM
-from lttune.problem import Shape, checked_size
+from lttune.problem import Problem, Shape, checked_size
 from lttune.tuning import race
 from lttune.tuning.live import LiveBackend
 from lttune.tuning.options import Options
@@ -95,7 +95,7 @@ def search(shapes: list[Shape], path: Path, options: Options) -> dict[tuple[int,
 def _time_stored(shapes: list[Shape], path: Path) -> dict[tuple[int, int, int], float]:
     stored, backend, times = load(path), LiveBackend(Settings()), {}
     for shape in shapes:
-        problem = GEMM.problem(shape, "int32", "")
+        problem = Problem(shape.m, shape.k, shape.n)
         entry = stored.lookup(shape.m, shape.k, shape.n)
         with backend.open(problem) as track:
             screening = Screening(track)

@@ -11,8 +11,22 @@ MAX_K = (2**31 - 1) // 128**2
 # The largest M and N of a workload. Anything above is a typing mistake.
 MAX_SIZE = 2**24
 
-ITEM_BYTES = {"int8": 1, "int32": 4, "float16": 2, "bfloat16": 2, "float32": 4}
-DEQUANT_DTYPES = ("bfloat16", "float16", "float32")
+FP8 = "float8_e4m3fn"
+# In the order of Dtype in cuda_src/types.cuh.
+ITEM_BYTES = {
+    "int32": 4,
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "float64": 8,
+    "int8": 1,
+    FP8: 1,
+    "int64": 8,
+}
+HALF_DTYPES = ("bfloat16", "float16")
+DEQUANT_DTYPES = (*HALF_DTYPES, "float32")
+# The operation of a user's own kernel. A cache holds its winner, but not its source.
+USER_KERNEL = "kernel"
 # The variant of a problem whose weights no earlier kernel on the stream writes.
 CONSTANT_WEIGHTS = "constant_weights"
 
@@ -32,16 +46,25 @@ def checked_size(name: str, value: SupportsIndex) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """One GEMM of a workload: x is [M, K], w is [N, K] and the result is [M, N]."""
+    """One GEMM of a workload: x is [M, K], w is [N, K] and the result is [M, N].
+
+    lttune.forms says which values of the last three fields go together.
+    """
 
     m: int
     k: int
     n: int
     dtype: str = "int8"
+    out_dtype: str = ""  # Empty leaves it to the sweep's options.
+    variant: str = ""
 
     @classmethod
-    def checked(cls, m: SupportsIndex, k: SupportsIndex, n: SupportsIndex) -> "Shape":
-        return cls(checked_size("M", m), checked_size("K", k), checked_size("N", n))
+    def checked(cls, m: SupportsIndex, k: SupportsIndex, n: SupportsIndex, *form: str) -> "Shape":
+        return cls(checked_size("M", m), checked_size("K", k), checked_size("N", n), *form)
+
+    @property
+    def form(self) -> tuple[str, str, str]:
+        return self.dtype, self.out_dtype, self.variant
 
 
 class Problem(NamedTuple):
@@ -61,7 +84,10 @@ class Problem(NamedTuple):
 
     @property
     def operations(self) -> int:
-        return 2 * self.m * self.k * self.n
+        """0 if unknown."""
+        return 0 if self.op == USER_KERNEL else 2 * self.m * self.k * self.n
 
     def __str__(self) -> str:
-        return f"{self.op} M={self.m} K={self.k} N={self.n}"
+        form = [self.dtype] * (self.dtype != "int8")
+        form += [self.variant] * (self.variant not in ("", CONSTANT_WEIGHTS))
+        return " ".join([self.op, *form, f"M={self.m} K={self.k} N={self.n}"])

@@ -11,11 +11,18 @@ from pathlib import Path
 
 from lttune.cache.writing import check_writable, csv_text, has_content, locked, replace_file
 from lttune.errors import CacheWarning, FileError
+from lttune.forms import checked_form
+from lttune.problem import Problem
 from lttune.table import open_table, whole_number
 
-COLUMNS = ("M", "K", "N", "dtype", "op", "cached", "count")
+COLUMNS = ("M", "K", "N", "dtype", "op", "cached", "count", "outDtype", "variant")
+_COUNT_AT = COLUMNS.index("count")
 # A row without its count.
-_Key = tuple[int, int, int, str, str, str]
+_Key = tuple[int | str, ...]
+
+
+def _row(key: _Key, count: int) -> _Key:
+    return *key[:_COUNT_AT], count, *key[_COUNT_AT:]
 
 
 class Recorder:
@@ -31,9 +38,10 @@ class Recorder:
         self._unsaved: dict[_Key, int] = {}
         self.save()
 
-    def counter(self, m: int, k: int, n: int, op: str, cached: bool) -> Callable[[], None]:
+    def counter(self, p: Problem, cached: bool) -> Callable[[], None]:
         """Return the function to call on each launch of this shape."""
-        return partial(self._count, (m, k, n, "int8", op, "yes" if cached else "no"))
+        dtype, *form = checked_form(p.dtype, p.out_dtype, p.variant)
+        return partial(self._count, (p.m, p.k, p.n, dtype, p.op, "yes" if cached else "no", *form))
 
     def _count(self, key: _Key) -> None:
         with self._lock:
@@ -42,27 +50,29 @@ class Recorder:
                 return
             self._unsaved[key] = 0
             with self._locked(), self._path.open("a", encoding="utf-8", newline="") as file:
-                file.write(csv_text([COLUMNS] * (not file.tell()) + [(*key, 1)]))
+                file.write(csv_text([COLUMNS] * (not file.tell()) + [_row(key, 1)]))
 
     def _read(self) -> Counter[_Key]:
         counts: Counter[_Key] = Counter()
         if has_content(self._path):
             header = [column.lower() for column in COLUMNS]
+            headers = header, header[: _COUNT_AT + 1]  # Files of int8 alone may end with the count.
             expected = "a file of recorded shapes; set LTTUNE_RECORD to another name"
-            with open_table(self._path, lambda cells: list(cells) == header, expected) as table:
+            with open_table(self._path, lambda cells: list(cells) in headers, expected) as table:
                 for row in table.rows():
-                    if len(row) < len(COLUMNS):
+                    if len(row) <= _COUNT_AT:
                         raise ValueError("the row is cut short")
-                    m, k, n, dtype, op, cached, count = row
+                    m, k, n, dtype, op, cached, count, *form = row
                     sizes = whole_number("M", m), whole_number("K", k), whole_number("N", n)
-                    counts[*sizes, dtype, op, cached] += whole_number("count", count)
+                    form += [""] * (len(COLUMNS) - len(row))
+                    counts[*sizes, dtype, op, cached, *form] += whole_number("count", count)
         return counts
 
     def save(self) -> None:
         with self._lock, self._locked():
             counts = self._read()
             counts.update(self._unsaved)
-            rows = [(*key, count) for key, count in sorted(counts.items())]
+            rows = [_row(key, count) for key, count in sorted(counts.items())]
             replace_file(self._path, csv_text([COLUMNS, *rows]))
             self._unsaved = dict.fromkeys(self._unsaved, 0)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from lttune.cache.entry import Entry, Key, Role
 from lttune.cache.reading import read
 from lttune.errors import ArgumentError
+from lttune.forms import dtype_name
 
 ON_MISMATCH = ("default", "use", "error")
 # Answers kept for repeated lookups; a server meets a bounded set of shapes.
@@ -104,19 +105,23 @@ class Cache:
         out_dtype: str | None = None,
         gpu: str | None = None,
         cublaslt: str | None = None,
+        variant: str | None = None,
     ) -> Entry | None:
         """Return the row with the smallest tuned M at or above `m`, else the largest.
 
         Returns None if (K, N) was not tuned. Raises if rows of several GPUs or cuBLASLt
         versions fit; `gpu` and `cublaslt` choose among them.
         """
-        question = m, k, n, dtype, op, out_dtype, gpu, cublaslt
+        question = m, k, n, dtype, op, out_dtype, gpu, cublaslt, variant
         try:
             return self._answers[question]
         except KeyError:
             pass
+        dtype, out_dtype = dtype_name(dtype), out_dtype and dtype_name(out_dtype)
         layer = [
-            e for e in self._layer(op, dtype, k, n) if out_dtype in (None, e.problem.out_dtype)
+            e
+            for e in self._layer(op, dtype, k, n)
+            if out_dtype in (None, e.problem.out_dtype) and variant in (None, e.problem.variant)
         ]
         answer = closest(on_machine(layer, gpu, cublaslt), m, out_dtype or "bfloat16", "")
         if len(self._answers) >= _MAX_REMEMBERED:

@@ -24,9 +24,14 @@ def nearest_machine(layer: Sequence[Entry], here: Origin) -> list[Entry]:
     return [entry for entry in layer if kinship(entry.origin) == nearest]
 
 
-def select(cache: Cache, problem: Problem, here: Origin) -> Entry | None:
-    """The closest row for this machine, under the cache's `on_mismatch` rule."""
+def select(cache: Cache, problem: Problem, here: Origin, exact: bool = False) -> Entry | None:
+    """The closest row for this machine, under the cache's `on_mismatch` rule.
+
+    With `exact`, only its M may differ from the problem's.
+    """
     layer = cache._layer(problem.op, problem.dtype, problem.k, problem.n)
+    if exact:
+        layer = [entry for entry in layer if entry.problem._replace(m=problem.m) == problem]
     if not layer:
         return None
     entry = closest(nearest_machine(layer, here), problem.m, problem.out_dtype, problem.variant)

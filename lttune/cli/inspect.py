@@ -12,7 +12,8 @@ from lttune.cache.entry import Entry
 from lttune.cache.lookup import Cache, filtered, load
 from lttune.cli.output import note, print_entries, printable, warn
 from lttune.cuda.diagnosis import diagnose
-from lttune.ops import GEMM, OPERATIONS
+from lttune.ops import GEMM, NAMES
+from lttune.problem import USER_KERNEL
 from lttune.resources import data_folder
 
 
@@ -26,6 +27,7 @@ def _load(name: str) -> Cache:
     return load(cache_path(name))
 
 
+_OPS = click.Choice([*NAMES, USER_KERNEL])
 _cache_argument = click.argument("file")
 _gpu_option = click.option("--gpu", help="Only rows whose GPU has this in its name.")
 _version_option = click.option(
@@ -38,9 +40,10 @@ _version_option = click.option(
 @click.argument("m", type=click.IntRange(0))
 @click.argument("k", type=click.IntRange(1))
 @click.argument("n", type=click.IntRange(1))
-@click.option("--op", type=click.Choice(list(OPERATIONS)), default=GEMM.name, show_default=True)
+@click.option("--op", type=_OPS, default=GEMM.name, show_default=True)
 @click.option("--dtype", default="int8", show_default=True, help="The inputs' dtype.")
 @click.option("--out-dtype", help="Only rows with this output dtype.")
+@click.option("--variant", help="Only rows of this variant, such as bias.")
 @_gpu_option
 @_version_option
 @click.option(
@@ -65,7 +68,7 @@ def lookup(
 
 @click.command()
 @_cache_argument
-@click.option("--op", type=click.Choice(list(OPERATIONS)), help="Only rows of this operation.")
+@click.option("--op", type=_OPS, help="Only rows of this operation.")
 @_gpu_option
 @_version_option
 def show(file: str, op: str | None, gpu: str | None, cublaslt: str | None) -> None:

@@ -10,6 +10,7 @@ from lttune.cache.comparison import compare
 from lttune.cache.lookup import load
 from lttune.cli.inspect import cache_path
 from lttune.cli.output import note, printable
+from lttune.problem import USER_KERNEL
 from lttune.report import differences
 from lttune.tuning.live import LiveBackend
 from lttune.tuning.verification import Verification
@@ -26,6 +27,12 @@ def verify(file: str) -> None:
     """
     if not (entries := list(load(cache_path(file)))):
         raise click.ClickException(f"{file} has no rows")
+    if sourceless := sum(entry.problem.op == USER_KERNEL for entry in entries):
+        entries = [entry for entry in entries if entry.problem.op != USER_KERNEL]
+        unchecked = f"{sourceless} rows are of your own kernels, which only Kernel.tune can check"
+        if not entries:
+            raise click.ClickException(f"all {unchecked}")
+        note(unchecked)
     check = Verification(entries, LiveBackend)
     others = len(entries) - len(check.rows)
     ignored = f"; {others} more serve other machines" if others else ""

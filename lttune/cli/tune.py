@@ -16,7 +16,8 @@ from lttune.cli import values
 from lttune.cli.inspect import write_paddle_file
 from lttune.cli.output import note, print_entries, progress
 from lttune.errors import ArgumentError
-from lttune.ops import GEMM, OPERATIONS
+from lttune.forms import SCALES
+from lttune.ops import GEMM, NAMES
 from lttune.problem import DEQUANT_DTYPES
 from lttune.tuning.options import Options
 from lttune.tuning.sweep import Sweep, open_sweep
@@ -61,9 +62,29 @@ def _workload(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--lm-head", is_flag=True, help="Include the model's output head.")
     @click.option(
         "--dtype",
-        type=click.Choice(["int8"], case_sensitive=False),
-        expose_value=False,
-        help="The inputs' dtype.",
+        type=values.dtype,
+        metavar="DTYPE",
+        help="The inputs': int8, bf16, fp16 or fp8; with --groups or --experts also fp32 or fp64.  "
+        "[default: a file's own, else int8]",
+    )
+    @click.option("--bias", is_flag=True, help="A float GEMM adds a bias.")
+    @click.option(
+        "--scales",
+        type=click.Choice(SCALES, case_sensitive=False),
+        default=SCALES[0],
+        help="An fp8 GEMM has a scale for each tensor (the default), or for each row.",
+    )
+    @click.option(
+        "--groups",
+        type=int,
+        metavar="N",
+        help="Tune gather_gemm_scatter for a rulebook of N groups. M counts its pairs.",
+    )
+    @click.option(
+        "--experts",
+        type=int,
+        metavar="N",
+        help="Tune gather_gemm_scatter for N experts. M is tokens times experts a token.",
     )
     @functools.wraps(command)
     def with_request(**arguments: Any) -> None:
@@ -77,8 +98,10 @@ def _workload(command: Callable[..., None]) -> Callable[..., None]:
 @_workload
 def shapes(request: Request) -> None:
     """Print a workload as CSV, itself a valid --shapes file."""
-    rows = [(shape.m, shape.k, shape.n, shape.dtype) for shape in request.shapes()]
-    click.echo(csv_text([("M", "K", "N", "dtype"), *rows]), nl=False)
+    header = "M", "K", "N", "dtype", "outDtype", "variant"
+    rows = [(shape.m, shape.k, shape.n, *shape.form) for shape in request.shapes()]
+    width = len(header) if any(any(row[4:]) for row in rows) else 4
+    click.echo(csv_text([header[:width], *(row[:width] for row in rows)]), nl=False)
 
 
 @click.command()
@@ -94,13 +117,13 @@ def shapes(request: Request) -> None:
 @click.option(
     "--paddle", "paddle_file", type=FILE, help="Also write this file for Paddle's runtime."
 )
-@click.option("--op", type=click.Choice(list(OPERATIONS)), help="Tune this operation alone.")
+@click.option("--op", type=click.Choice(NAMES), help="Tune this operation alone.")
 @click.option(
     "--out-dtype",
     type=click.Choice(DEQUANT_DTYPES),
     default=DEQUANT_DTYPES[0],
     show_default=True,
-    help="The output of gemm_dequant.",
+    help="The output of gemm_dequant, fp8 and int8 experts. Of bf16 and fp16, float32 if asked.",
 )
 @click.option(
     "--constant-weights", is_flag=True, help="Tune for gemm_dequant(constant_weights=True)."
@@ -157,7 +180,7 @@ def tune(
     started = time.monotonic()
     options = Options(
         Settings(workspace, warm, exhaustive),
-        (op,) if op else tuple(OPERATIONS),
+        (op,) if op else NAMES,
         deadline=budget_s and started + budget_s - min(_CLOSING_S, _CLOSING_SHARE * budget_s),
         isolated=True,
         **choices,
@@ -167,6 +190,8 @@ def tune(
         with open_sweep(request, output, options) as sweep:
             if paddle_file and len(sweep.pending) > 1:
                 raise ArgumentError("--paddle serves one GPU model; use `lttune export --gpu`")
+            if paddle_file and not any(p.out_dtype == "int32" for p in sweep.problems):
+                raise ArgumentError("--paddle needs int8 GEMMs, which the workload lacks")
             _announce(sweep, output)
             pending = [problem for jobs in sweep.pending.values() for problem in jobs]
             with progress(pending, options.deadline) as advance:

@@ -2,6 +2,7 @@
 
 import re
 
+from lttune.forms import GATHER_DTYPES, GEMM_DTYPES, SHORT_NAMES, dtype_name
 from lttune.tuning.devices import ALL, Devices
 
 _UNIT_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
@@ -19,6 +20,12 @@ def byte_count(text: str) -> int:
     if not match[2] and not match[3] and 0 < size <= 4096:
         raise ValueError(f"{text} needs a unit: write {text}MiB, or {text}B for bytes")
     return int(size)
+
+
+def dtype(text: str) -> str:
+    if (name := dtype_name(text.strip())) not in (*GEMM_DTYPES, *GATHER_DTYPES):
+        raise ValueError(f"{text!r} is not one of int8, {', '.join(SHORT_NAMES)}")
+    return name
 
 
 def seconds(text: str) -> float:

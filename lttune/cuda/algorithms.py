@@ -1,17 +1,25 @@
-"""cuBLASLt's int8 algorithms: which exist, what each can do, and the way to and from a plan."""
+"""cuBLASLt's algorithms: which exist, what each can do, and the way to and from a plan."""
 
 import ctypes
 from ctypes import byref, c_int, c_int32, c_size_t, c_uint16, c_uint32, sizeof
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from lttune.cuda import cublaslt
 from lttune.cuda.cublaslt import Algo, Capability, ComputeType, Config, DataType, Reduction
 from lttune.cuda.driver import Gpu
 from lttune.plan import LtPlan
+from lttune.problem import FP8
 
-# Compute, scale, A, B, C and D.
-_TYPES = (ComputeType.COMPUTE_32I, DataType.R_32I, *[DataType.R_8I] * 2, *[DataType.R_32I] * 2)
+DATA_TYPES = {
+    "int8": DataType.R_8I,
+    "int32": DataType.R_32I,
+    "bfloat16": DataType.R_16BF,
+    "float16": DataType.R_16F,
+    "float32": DataType.R_32F,
+    FP8: DataType.R_8F_E4M3,
+}
 _MAX_IDS = 256
 
 _ATTRIBUTES: dict[str, tuple[Config, type[c_int32 | c_uint16]]] = {
@@ -27,6 +35,32 @@ _ATTRIBUTES: dict[str, tuple[Config, type[c_int32 | c_uint16]]] = {
 }
 
 
+class Types(NamedTuple):
+    """The dtypes of the inputs and the output. Each pair has its own algorithms."""
+
+    dtype: str = "int8"
+    out_dtype: str = "int32"
+
+    @property
+    def sums(self) -> tuple[ComputeType, DataType]:
+        if self.dtype == "int8":
+            return ComputeType.COMPUTE_32I, DataType.R_32I
+        return ComputeType.COMPUTE_32F, DataType.R_32F
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        """Compute, scale, A, B, C and D."""
+        return *self.sums, *[DATA_TYPES[self.dtype]] * 2, *[DATA_TYPES[self.out_dtype]] * 2
+
+    @property
+    def reductions(self) -> int:
+        """A mask of the schemes that lose no precision. Two of them add in the output's dtype."""
+        return sum(Reduction) if self.dtype == "int8" else Reduction.COMPUTE_TYPE
+
+
+INT8 = Types()
+
+
 @dataclass(frozen=True)
 class Capabilities:
     tiles: tuple[int, ...]
@@ -40,24 +74,24 @@ class Capabilities:
 
 
 @cache
-def algorithm_ids(gpu: Gpu) -> tuple[int, ...]:
+def algorithm_ids(gpu: Gpu, types: Types) -> tuple[int, ...]:
     ids, count = (c_int * _MAX_IDS)(), c_int()
-    arguments = cublaslt.handle(gpu), *_TYPES, _MAX_IDS, ids, byref(count)
-    cublaslt.call("cublasLtMatmulAlgoGetIds", *arguments, about="int8")
+    arguments = cublaslt.handle(gpu), *types.arguments, _MAX_IDS, ids, byref(count)
+    cublaslt.call("cublasLtMatmulAlgoGetIds", *arguments, about=types.dtype)
     return tuple(ids[: count.value])
 
 
 @cache
-def _fresh_algo(gpu: Gpu, algo_id: int) -> Algo | None:
+def _fresh_algo(gpu: Gpu, algo_id: int, types: Types) -> Algo | None:
     algo = Algo()
-    arguments = cublaslt.handle(gpu), *_TYPES, algo_id, byref(algo)
+    arguments = cublaslt.handle(gpu), *types.arguments, algo_id, byref(algo)
     known = cublaslt.attempt("cublasLtMatmulAlgoInit", *arguments, about=f"algorithm {algo_id}")
     return algo if known else None
 
 
 @cache
-def capabilities(gpu: Gpu, algo_id: int) -> Capabilities | None:
-    if (algo := _fresh_algo(gpu, algo_id)) is None:
+def capabilities(gpu: Gpu, algo_id: int, types: Types) -> Capabilities | None:
+    if (algo := _fresh_algo(gpu, algo_id, types)) is None:
         return None
 
     def values(capability: Capability) -> tuple[int, ...]:
@@ -69,7 +103,7 @@ def capabilities(gpu: Gpu, algo_id: int) -> Capabilities | None:
             cublaslt.call(function, byref(algo), capability, found, size.value, size, about=about)
         return tuple(found) or (0,)
 
-    mask = values(Capability.REDUCTION_SCHEME_MASK)[0]
+    mask = values(Capability.REDUCTION_SCHEME_MASK)[0] & types.reductions
     inputs = values(Capability.MIN_ALIGNMENT_A_BYTES) + values(Capability.MIN_ALIGNMENT_B_BYTES)
     outputs = values(Capability.MIN_ALIGNMENT_C_BYTES) + values(Capability.MIN_ALIGNMENT_D_BYTES)
     return Capabilities(
@@ -85,11 +119,11 @@ def capabilities(gpu: Gpu, algo_id: int) -> Capabilities | None:
 
 
 @lru_cache(maxsize=2**15)
-def to_algo(gpu: Gpu, plan: LtPlan) -> Algo | None:
+def to_algo(gpu: Gpu, plan: LtPlan, types: Types = INT8) -> Algo | None:
     """Build the algorithm from the plan's attributes alone, as any reader of the cache must."""
-    if (fresh := _fresh_algo(gpu, plan.algo_id)) is None:
+    if (fresh := _fresh_algo(gpu, plan.algo_id, types)) is None:
         return None
-    algo, blank = Algo.from_buffer_copy(fresh), _fresh_plan(gpu, plan.algo_id)
+    algo, blank = Algo.from_buffer_copy(fresh), _fresh_plan(gpu, plan.algo_id, types)
     for field, (attribute, c_type) in _ATTRIBUTES.items():
         if (value := getattr(plan, field)) != getattr(blank, field):
             arguments = byref(algo), attribute, byref(c_type(value)), sizeof(c_type)
@@ -99,8 +133,8 @@ def to_algo(gpu: Gpu, plan: LtPlan) -> Algo | None:
 
 
 @cache
-def _fresh_plan(gpu: Gpu, algo_id: int) -> LtPlan | None:
-    fresh = _fresh_algo(gpu, algo_id)
+def _fresh_plan(gpu: Gpu, algo_id: int, types: Types) -> LtPlan | None:
+    fresh = _fresh_algo(gpu, algo_id, types)
     return None if fresh is None else to_plan(fresh)
 
 

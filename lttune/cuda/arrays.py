@@ -31,11 +31,6 @@ class ArrayKind:
     scratch: Callable[[int], tuple[Any, int]]  # An owner to hold on to, and its address.
 
 
-def dtype_name(dtype: Any) -> str:
-    """`float16` for that string, and for NumPy's, CuPy's or PyTorch's object."""
-    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-
-
 def _torch_kind(torch: Any) -> ArrayKind:
     # The allocator of torch.compile's own code; it takes half the time of torch.empty.
     empty_strided = torch._C._dynamo.guards._empty_strided_cuda
@@ -103,3 +98,24 @@ def kind_of(array_type: type) -> ArrayKind:
             return _kind(library)
     found = f"{array_type.__module__}.{array_type.__qualname__}"
     raise ArgumentError(f"x must be a CuPy array or a PyTorch tensor on the GPU, not {found}")
+
+
+def device_of(values: Any) -> int:
+    """The GPU that holds a CuPy or PyTorch array, or -1 for anything else."""
+    values_type: type = type(values)
+    try:
+        return kind_of(values_type).layout(values)[3]
+    except ArgumentError:
+        return -1
+
+
+def to_cupy(name: str, values: Any) -> Any:
+    """A list or any library's array, on the current GPU and in the order of CuPy's stream."""
+    import numpy
+
+    cupy = load_cupy()
+    try:
+        on_gpu = device_of(values) >= 0
+        return cupy.asarray(cupy.from_dlpack(values) if on_gpu else numpy.asarray(values))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} must be an array of numbers: {error}") from None

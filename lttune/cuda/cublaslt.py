@@ -27,11 +27,16 @@ REFUSALS = frozenset({Status.INVALID_VALUE, Status.ARCH_MISMATCH, Status.NOT_SUP
 
 
 class DataType(IntEnum):
+    R_32F = 0
+    R_16F = 2
     R_8I = 3
     R_32I = 10
+    R_16BF = 14
+    R_8F_E4M3 = 28
 
 
 class ComputeType(IntEnum):
+    COMPUTE_32F = 68
     COMPUTE_32I = 72
 
 
@@ -41,10 +46,26 @@ class Transpose(IntEnum):
 
 class DescAttribute(IntEnum):
     TRANSA = 3
+    EPILOGUE = 7
+    BIAS_POINTER = 8
+    A_SCALE_POINTER = 17
+    B_SCALE_POINTER = 18
+    BIAS_DATA_TYPE = 26
+    A_SCALE_MODE = 31
+    B_SCALE_MODE = 32
+
+
+class EpilogueKind(IntEnum):
+    BIAS = 4
+
+
+class ScaleMode(IntEnum):
+    OUTER_VEC_32F = 3
 
 
 class Preference(IntEnum):
     MAX_WORKSPACE_BYTES = 1
+    REDUCTION_SCHEME_MASK = 3
     MIN_ALIGNMENT_A_BYTES = 5
     MIN_ALIGNMENT_B_BYTES = 6
     MIN_ALIGNMENT_C_BYTES = 7

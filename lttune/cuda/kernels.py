@@ -32,14 +32,12 @@ def _module(gpu: Gpu, build: Build) -> Any:
 
 
 @cache
-def _function(gpu: Gpu, build: Build, name: str) -> c_void_p:
+def function(gpu: Gpu, build: Build, name: str) -> c_void_p:
     with gpu.active(), cupy_errors(f"loading {build}"):
-        function = c_void_p(_module(gpu, build).get_function(name).kernel.ptr)
-        dynamic = gpu.shared_bytes - driver.query(
-            "cuFuncGetAttribute", _SHARED_SIZE_BYTES, function
-        )
-        driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
-    return function
+        loaded = c_void_p(_module(gpu, build).get_function(name).kernel.ptr)
+        dynamic = gpu.shared_bytes - driver.query("cuFuncGetAttribute", _SHARED_SIZE_BYTES, loaded)
+        driver.call("cuFuncSetAttribute", loaded, _MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
+    return loaded
 
 
 class Kernel:
@@ -61,7 +59,7 @@ class Kernel:
         dependent: bool = False,
     ) -> None:
         self._build, self._cluster = build, cluster
-        self._function = _function(gpu, build, name or build.source)
+        self._function = function(gpu, build, name or build.source)
         self._block = threads, 1, 1, shared_bytes
         self._attributes = []
         if cluster > 1:

@@ -34,6 +34,16 @@ def load_library(name: str) -> Library:
 
 
 @cache
+def cuda_headers() -> str:
+    """The folder of cuda_fp16.h and its like."""
+    from cuda import pathfinder
+
+    if (folder := pathfinder.find_nvidia_header_directory("cudart")) is None:
+        raise SetupError(f"CUDA's headers were not found; {INSTALL_ADVICE}")
+    return str(folder)
+
+
+@cache
 def load_driver() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from lttune.cuda.libraries import load_library
+from lttune.cuda.libraries import cuda_headers, load_library
 from lttune.errors import CudaError, file_errors
 from lttune.resources import data_folder
 
@@ -24,6 +24,7 @@ class Build:
 
     source: str
     macros: tuple[tuple[str, int | str], ...] = ()
+    text: str | None = None  # A user's source, which then stands in for the file.
 
     @classmethod
     def of(cls, source: str, **macros: int | str) -> "Build":
@@ -65,8 +66,9 @@ def _options(build: Build, arch: int) -> list[str]:
 def compile_build(build: Build, arch: int, *more_options: str) -> tuple[bytes, str]:
     """Return the cubin and the compiler's remarks."""
     folder, name, program = data_folder("cuda_src"), f"{build.source}.cu", c_void_p()
-    options = [os.fsencode(o) for o in (*_options(build, arch), f"-I{folder}", *more_options)]
-    source = (folder / name).read_bytes()
+    source = (folder / name).read_bytes() if build.text is None else build.text.encode()
+    headers = folder if build.text is None else cuda_headers()
+    options = [os.fsencode(o) for o in (*_options(build, arch), f"-I{headers}", *more_options)]
     _call("nvrtcCreateProgram", byref(program), source, name.encode(), 0, None, None, about=build)
 
     def log() -> str:
@@ -94,7 +96,7 @@ def kernel_folder() -> Path:
 
 def cubin_path(build: Build, arch: int) -> Path:
     """The compiled kernel on disk. Threads and processes that ask at once compile it once."""
-    identity = " ".join([_sources_digest(), version(), *_options(build, arch)])
+    identity = " ".join([build.text or _sources_digest(), version(), *_options(build, arch)])
     name = f"{build.source}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     path = kernel_folder() / f"{name}.cubin"
     with file_errors("keep kernels (set LTTUNE_KERNEL_DIR to move them) in", path.parent):

@@ -10,16 +10,31 @@ from lttune.cuda.kernels import Kernel
 from lttune.cuda.libraries import cupy_errors, load_cupy
 from lttune.cuda.nvrtc import Build
 from lttune.errors import TuningError
-from lttune.problem import ITEM_BYTES, Problem
+from lttune.problem import FP8, ITEM_BYTES, Problem
 
 BUILD = Build("bench")
 _THREADS = 256
 # For graphs, the kernels that are loaded on first use, and small buffers.
 _HEADROOM_BYTES = 2**28
-# In the order of Dtype in types.cuh.
-_DTYPES = ("int32", "float32", "float16", "bfloat16")
-# Random mantissas under a fixed exponent: scales near 2^-10 keep any sum within float16's range.
-_SCALE_MASK, _SCALE_BITS = 0x007FFFFF_007FFFFF, 0x3A800000_3A800000
+# A model's other layers evict the weights between uses. Copies in rotation do the same, once
+# they add up to this many times the L2.
+_COLD_L2_MULTIPLE = 3
+# The random bits of a value, and the fixed ones. Floats have either sign, and sizes from 1/8 to 2.
+_VALUES = {
+    "int8": (0xFF, 0),
+    FP8: (0x9F, 0x20),
+    "float16": (0x8FFF, 0x3000),
+    "bfloat16": (0x81FF, 0x3E00),
+    "float32": (0x81FF_FFFF, 0x3E00_0000),
+    "float64": (0x803F_FFFF_FFFF_FFFF, 0x3FC0 << 48),
+}
+# Random mantissas under a fixed exponent, 2^-10 or 2^-1, keep any sum within float16's range.
+_SCALES = {"int8": (0x7F_FFFF, 0x3A80_0000), FP8: (0x7F_FFFF, 0x3F00_0000)}
+
+
+def dtype_number(dtype: str) -> int:
+    """Its Dtype in types.cuh."""
+    return list(ITEM_BYTES).index(dtype)
 
 
 class Workbench:
@@ -33,8 +48,12 @@ class Workbench:
         self._buffers: dict[str, Any] = {}
         self._fills = 0
 
-    def launch(self, name: str, blocks: int, argument: bytes, threads: int = _THREADS) -> None:
-        Kernel(self.gpu, BUILD, threads, name=name).launcher(blocks)(self.stream.ptr, argument)
+    def launch(self, name: str, blocks: int, argument: bytes, build: Build = BUILD) -> None:
+        Kernel(self.gpu, build, _THREADS, name=name).launcher(blocks)(self.stream.ptr, argument)
+
+    def cold_copies(self, size_bytes: int) -> int:
+        """How many copies of this size must take turns, for none to be found in L2."""
+        return math.ceil(_COLD_L2_MULTIPLE * self.gpu.l2_bytes / size_bytes)
 
     def reserve(self, sizes_bytes: Mapping[str, int]) -> None:
         """Make room for these buffers together, or raise a TuningError that says what they need."""
@@ -61,23 +80,50 @@ class Workbench:
                 self._buffers[name] = self._cuda.Memory((size_bytes // 2**20 + 1) * 2**20)
         return int(self._buffers[name].ptr)
 
-    def _filled(self, name: str, size_bytes: int, random_mask: int, fixed_bits: int) -> int:
-        words = math.ceil(size_bytes / 8)
+    def _filled(
+        self, name: str, size_bytes: int, bits: tuple[int, int], item_bytes: int = 1
+    ) -> int:
+        words, repeat = math.ceil(size_bytes / 8), (2**64 - 1) // (256**item_bytes - 1)
         address = self.buffer(name, 8 * words)
         self._fills += 1
-        argument = struct.pack("5Q", address, words, self._fills, random_mask, fixed_bits)
+        argument = struct.pack("5Q", address, words, self._fills, *(b * repeat for b in bits))
         self.launch("fill", 8 * self.gpu.sm_count, argument)
         return address
 
-    def random_bytes(self, name: str, size_bytes: int) -> int:
-        return self._filled(name, size_bytes, 2**64 - 1, 0)
+    def random_values(self, name: str, size_bytes: int, dtype: str) -> int:
+        return self._filled(name, size_bytes, _VALUES[dtype], ITEM_BYTES[dtype])
 
-    def random_scales(self, name: str, count: int) -> int:
-        return self._filled(name, 4 * count, _SCALE_MASK, _SCALE_BITS)
+    def random_scales(self, w_count: int, x_count: int, dtype: str) -> tuple[int, int]:
+        """The scales of the weights and the activations, for inputs of this dtype."""
+        return (
+            self._filled("the weight scales", 4 * w_count, _SCALES[dtype], 4),
+            self._filled("the activation scales", 4 * x_count, _SCALES[dtype], 4),
+        )
+
+    def zeros(self, name: str, size_bytes: int) -> int:
+        return self._filled(name, size_bytes, (0, 0))
 
     def poisoned(self, name: str, size_bytes: int) -> int:
+        address = self.buffer(name, size_bytes)
+        self.poison(address, size_bytes)
+        return address
+
+    def poison(self, address: int, size_bytes: int) -> None:
         """All bits set: NaN in every float dtype."""
-        return self._filled(name, size_bytes, 0, 2**64 - 1)
+        with cupy_errors("poisoning an output"):
+            self._cuda.runtime.memsetAsync(address, 0xFF, size_bytes, self.stream.ptr)
+
+    def copy(self, to: int, source: int, size_bytes: int) -> None:
+        """In the order of the stream, from the host or the GPU."""
+        runtime = self._cuda.runtime
+        with cupy_errors("copying to the GPU"):
+            runtime.memcpyAsync(to, source, size_bytes, runtime.memcpyDefault, self.stream.ptr)
+
+    def upload(self, name: str, values: Any) -> int:
+        """`values` is a contiguous NumPy array."""
+        address = self.buffer(name, values.nbytes)
+        self.copy(address, values.ctypes.data, values.nbytes)
+        return address
 
     def download(self, address: int, size_bytes: int) -> bytes:
         """Wait for the stream, then copy from the GPU."""
@@ -103,8 +149,8 @@ class Workbench:
     def _checksums(
         self, kernel: str, blocks: int, problem: Problem, addresses: tuple[int, ...]
     ) -> bytes:
-        checksums = self._filled("checksums", 8 * problem.m, 0, 0)
-        sizes = problem.m, problem.k, problem.n, _DTYPES.index(problem.out_dtype)
+        checksums = self.zeros("checksums", 8 * problem.m)
+        sizes = problem.m, problem.k, problem.n, dtype_number(problem.out_dtype)
         self.launch(kernel, blocks, struct.pack("6Q4i", *addresses, checksums, *sizes))
         return self.download(checksums, 8 * problem.m)
 

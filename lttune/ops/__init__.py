@@ -1,8 +1,44 @@
 """The operations, and the plans that can run them."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from lttune.errors import ArgumentError
+from lttune.ops.float_gemm import FloatGemm
+from lttune.ops.gather import GatherGemmScatter
 from lttune.ops.gemm import Gemm
 from lttune.ops.gemm_dequant import GemmDequant
 from lttune.ops.operation import Operation
+from lttune.problem import CONSTANT_WEIGHTS, Problem, Shape
 
-GEMM, GEMM_DEQUANT = Gemm(), GemmDequant()
-OPERATIONS: dict[str, Operation] = {GEMM.name: GEMM, GEMM_DEQUANT.name: GEMM_DEQUANT}
+GEMM, GEMM_DEQUANT, GATHER = Gemm(), GemmDequant(), GatherGemmScatter()
+_ALL: tuple[Operation[Any], ...] = GEMM, GEMM_DEQUANT, FloatGemm(), GATHER
+# By name and by the dtype of the inputs.
+OPERATIONS = {(each.name, dtype): each for each in _ALL for dtype in each.dtypes}
+NAMES = tuple(dict.fromkeys(each.name for each in _ALL))
+
+
+def operation_of(problem: Problem) -> Operation[Any]:
+    if (problem.op, problem.dtype) not in OPERATIONS:
+        raise ArgumentError(f"this lttune has no {problem.op} for {problem.dtype}")
+    return OPERATIONS[problem.op, problem.dtype]
+
+
+def problems_of(
+    shapes: Sequence[Shape], names: Sequence[str], out_dtype: str, constant_weights: bool
+) -> list[Problem]:
+    """Each shape's problems under those of the named operations that can run it."""
+    variant = CONSTANT_WEIGHTS if constant_weights else ""
+    problems = [
+        problem
+        for shape in shapes
+        for name in names
+        if (operation := OPERATIONS.get((name, shape.dtype)))
+        and (problem := operation.problem(shape, out_dtype, variant))
+    ]
+    if shapes and not problems:
+        raise ArgumentError(
+            f"{' or '.join(names)} cannot run {' '.join(filter(None, shapes[0].form))}. "
+            f"{GEMM_DEQUANT.name} needs int8, and {GATHER.name} alone has groups or experts"
+        )
+    return problems

@@ -3,10 +3,12 @@
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lttune.cuda.algorithms import Types
 from lttune.cuda.matmul import Geometry
 from lttune.cuda.nvrtc import Build
+from lttune.forms import Terms
 from lttune.problem import CONSTANT_WEIGHTS, ITEM_BYTES, Problem
 
 # x, w, y, w_scale, x_scale and bias; 0 where absent.
@@ -24,6 +26,7 @@ class Epilogue:
     w_scale_value: float = 1.0
     x_scale_value: float = 1.0
     bias_dtype: str = "float32"
+    is_dense: bool = True  # Whether cuBLASLt can read the terms as they are.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +40,20 @@ class Call:
     def dense(cls, problem: Problem) -> "Call":
         """The call that the tuner times: fresh arrays without padding."""
         m, k, n = problem.m, problem.k, problem.n
-        constant_weights = problem.variant == CONSTANT_WEIGHTS
-        return cls(Geometry(m, k, n, k, k, n), problem.out_dtype, Epilogue(), constant_weights)
+        if problem.dtype == "int8":
+            constant_weights = problem.variant == CONSTANT_WEIGHTS
+            return cls(Geometry(m, k, n, k, k, n), problem.out_dtype, Epilogue(), constant_weights)
+        types, terms = Types(problem.dtype, problem.out_dtype), Terms.of(problem.variant)
+        epilogue = Epilogue(terms.row_scales, terms.row_scales, bias_dtype=problem.out_dtype)
+        return cls(Geometry(m, k, n, k, k, n, types=types, terms=terms), types.out_dtype, epilogue)
+
+    @property
+    def dtype(self) -> str:
+        return self.geometry.types.dtype
+
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        return self.geometry.m, self.geometry.n
 
     @property
     def rows_do_not_overlap(self) -> bool:
@@ -54,7 +69,7 @@ class Call:
             and not (g.input_alignment_bytes | g.x_stride | g.w_stride) % 16
         )
 
-    def build(self, source: str, **macros: int) -> Build:
+    def build(self, source: str, **macros: int | str) -> Build:
         """A kernel that writes this call's output."""
         g, item_bytes = self.geometry, ITEM_BYTES[self.out_dtype]
         whole = not (g.output_alignment_bytes | (g.y_stride | g.n) * item_bytes) % 16
@@ -82,5 +97,5 @@ class Call:
 class Bound(NamedTuple):
     """A plan made ready for one call. Scratch memory is lent to each launch, never kept."""
 
-    launch: Callable[[int, Addresses, int], None]  # Stream, addresses and scratch.
+    launch: Callable[[int, Any, int], None]  # Stream, addresses and scratch.
     scratch_bytes: int = 0

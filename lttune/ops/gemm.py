@@ -10,14 +10,12 @@ from lttune.cuda.matmul import Fit
 from lttune.cuda.workbench import Workbench
 from lttune.ops import fused, lt_plans
 from lttune.ops.call import Bound, Call
-from lttune.ops.gemm_rig import GemmRig
+from lttune.ops.gemm_rig import Int8Rig
 from lttune.ops.int8_gemm import Int8Gemm
 from lttune.ops.operation import Goal
 from lttune.ops.space import Space
 from lttune.plan import LtPlan, Plan
 from lttune.problem import Problem, Shape
-
-_HEURISTIC_PICKS = 8
 
 
 def _probes(reach: buckets.Reach) -> list[Problem]:
@@ -39,8 +37,8 @@ class Gemm(Int8Gemm):
     name = "gemm"
     served_by = ("gemm",)
 
-    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem:
-        return Problem(shape.m, shape.k, shape.n, self.name, shape.dtype, "int32")
+    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
+        return None if shape.variant else Problem(shape.m, shape.k, shape.n, self.name)
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
         reaches = buckets.reaches(problem.shape for problem in problems)
@@ -58,18 +56,10 @@ class Gemm(Int8Gemm):
 
     def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
         call = Call.dense(problem)
-        picks = lt_plans.heuristic(gpu, call, workspace_bytes, _HEURISTIC_PICKS)
+        picks = lt_plans.heuristic(gpu, call, workspace_bytes, lt_plans.HEURISTIC_PICKS)
         hints: Sequence[Plan] = picks or fused.hints(gpu, call)
-
-        def check(plan: Plan) -> Fit | None:
-            if not isinstance(plan, LtPlan):
-                return Fit() if plan in hints else None
-            needs = lt_plans.fit(gpu, call, plan)
-            if needs is None or needs.workspace_bytes > workspace_bytes:
-                return None
-            return needs if lt_plans.is_useful(plan, needs) or plan in picks else None
-
+        check = lt_plans.checker(gpu, call, workspace_bytes, hints)
         return Space(hints, lt_plans.families(gpu), check)
 
-    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> GemmRig:
-        return GemmRig(bench, problem, settings, self.bind, settings.workspace_limit_bytes)
+    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:
+        return Int8Rig(bench, problem, settings, self, settings.workspace_limit_bytes)

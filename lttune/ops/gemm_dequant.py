@@ -9,7 +9,7 @@ from lttune.cuda.matmul import Fit
 from lttune.cuda.workbench import Workbench
 from lttune.ops import fused, lt_plans, unfused
 from lttune.ops.call import Bound, Call
-from lttune.ops.gemm_rig import GemmRig
+from lttune.ops.gemm_rig import Int8Rig
 from lttune.ops.int8_gemm import Int8Gemm
 from lttune.ops.operation import Goal
 from lttune.ops.space import Space
@@ -21,7 +21,9 @@ class GemmDequant(Int8Gemm):
     name = "gemm_dequant"
     served_by = ("gemm_dequant", "gemm")
 
-    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem:
+    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
+        if shape.variant:
+            return None
         return Problem(shape.m, shape.k, shape.n, self.name, shape.dtype, out_dtype, variant)
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
@@ -63,6 +65,6 @@ class GemmDequant(Int8Gemm):
         nvrtc.compile_all([*builds, call.build("dequant")], gpu.arch)
         return space
 
-    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> GemmRig:
+    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:
         scratch_bytes = unfused.sums_bytes(Call.dense(problem)) + settings.workspace_limit_bytes
-        return GemmRig(bench, problem, settings, self.bind, scratch_bytes)
+        return Int8Rig(bench, problem, settings, self, scratch_bytes)

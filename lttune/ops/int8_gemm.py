@@ -8,18 +8,26 @@ from lttune.cuda.matmul import Fit
 from lttune.ops import fused, lt_plans
 from lttune.ops.call import Bound, Call
 from lttune.plan import LtPlan, Plan
-from lttune.problem import Problem, Shape
+from lttune.problem import CONSTANT_WEIGHTS, Problem
 
 
 class Int8Gemm(ABC):
     """Our kernels serve both alike; they differ in what they do with a cuBLASLt algorithm."""
 
     name: str
+    dtypes = ("int8",)
+    needs_exact_row = False
     # The operations whose rows can run this one, the most fitting first.
     served_by: tuple[str, ...]
 
-    @abstractmethod
-    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem: ...
+    def tuned_call(self, problem: Problem) -> Call:
+        return Call.dense(problem)
+
+    def problems(self, call: Call) -> Sequence[Problem]:
+        g, variant = call.geometry, CONSTANT_WEIGHTS if call.constant_weights else ""
+        return [
+            Problem(g.m, g.k, g.n, op, "int8", call.out_dtype, variant) for op in self.served_by
+        ]
 
     @abstractmethod
     def default(self, gpu: Gpu, call: Call) -> Plan:
@@ -32,7 +40,6 @@ class Int8Gemm(ABC):
     def _fit_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Fit | None: ...
 
     def bind(self, gpu: Gpu, call: Call, plan: Plan) -> Bound | None:
-        """Make a plan ready to launch, or return None if it does not fit the call."""
         if isinstance(plan, LtPlan):
             return self._bind_lt(gpu, call, plan)
         return fused.bind(gpu, call, plan)

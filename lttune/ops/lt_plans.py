@@ -1,16 +1,17 @@
 """cuBLASLt's algorithms as plans. The grids come from the library's own capabilities."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import cast
 
 from lttune.cublaslt_names import CLUSTER_SHAPES, INNER_SHAPES
 from lttune.cuda import algorithms
+from lttune.cuda.algorithms import INT8, Types
 from lttune.cuda.driver import Gpu
 from lttune.cuda.kernels import FIRST_ARCH_WITH_CLUSTERS
 from lttune.cuda.matmul import Fit, Geometry, Matmul
-from lttune.ops.call import Addresses, Bound, Call
+from lttune.ops.call import Bound, Call
 from lttune.ops.space import Axis, Family, Space
 from lttune.plan import LtPlan, Plan
 
@@ -22,12 +23,15 @@ AXIS_NAMES = (
     ("custom_option",),
     ("inner_shape",),
 )
+HEURISTIC_PICKS = 8
 # -1 leaves the count to the library. Odd counts such as 9 and 11 do win on some shapes.
 SPLIT_COUNTS = (-1, *range(2, 33), 48, 64)
 # Splitting K pays by filling idle SMs or a last wave. Beyond this many waves it only adds work.
 MAX_SPLIT_WAVES = 8
 # Some algorithms run only with one token, and others only with more.
-_PROBES = [Geometry(m, 2048, 4736, 2048, 2048, 4736) for m in (640, 1)]
+_PROBE_MS = (640, 1)
+# An algorithm with more tiles than this is too large to try every tile.
+MANY_TILES = 64
 _NO_CLUSTER = next(number for number, name in CLUSTER_SHAPES.items() if name == "1x1x1")
 
 
@@ -36,14 +40,15 @@ def _matmul(gpu: Gpu, geometry: Geometry) -> Matmul:
     return Matmul(gpu, geometry)
 
 
-def _ignores(gpu: Gpu, family: Family, axis: Axis) -> bool:
+def _ignores(gpu: Gpu, types: Types, family: Family, axis: Axis) -> bool:
     """Older algorithms accept any cluster or inner shape, and run the same kernel regardless.
 
     One that reads the setting refuses some values, or launches another grid for them.
     """
     if axis.names not in (("cluster_shape",), ("inner_shape",)):
         return False
-    for geometry in _PROBES:
+    for m in _PROBE_MS:
+        geometry = Geometry(m, 2048, 4736, 2048, 2048, 4736, types=types)
         check = cast(Callable[[Plan], Fit | None], _matmul(gpu, geometry).fit)
         space = Space((), (family,), check)
         if starts := space.starts(family):
@@ -57,12 +62,12 @@ def _ignores(gpu: Gpu, family: Family, axis: Axis) -> bool:
 
 
 @cache
-def families(gpu: Gpu) -> tuple[Family, ...]:
+def families(gpu: Gpu, types: Types = INT8) -> tuple[Family, ...]:
     # No capability lists cluster or inner shapes, so those are the header's values.
     has_clusters = gpu.arch >= FIRST_ARCH_WITH_CLUSTERS
     found = []
-    for algo_id in algorithms.algorithm_ids(gpu):
-        if (can := algorithms.capabilities(gpu, algo_id)) is None:
+    for algo_id in algorithms.algorithm_ids(gpu, types):
+        if (can := algorithms.capabilities(gpu, algo_id, types)) is None:
             continue
         splits = itertools.product(SPLIT_COUNTS if can.splits_k else (), can.reductions)
         values = (
@@ -77,7 +82,10 @@ def families(gpu: Gpu) -> tuple[Family, ...]:
         # Some algorithms refuse to choose a cluster shape themselves.
         origins = LtPlan(algo_id), LtPlan(algo_id, cluster_shape=_NO_CLUSTER)
         family = Family(origins if has_clusters else origins[:1], axes)
-        axes = tuple(Axis(a.names, a.values[:1]) if _ignores(gpu, family, a) else a for a in axes)
+        if types == INT8 or len(can.tiles) <= MANY_TILES:
+            axes = tuple(
+                Axis(a.names, a.values[:1]) if _ignores(gpu, types, family, a) else a for a in axes
+            )
         found.append(Family(family.origins, axes))
     return tuple(found)
 
@@ -92,17 +100,26 @@ def fit(gpu: Gpu, call: Call, plan: LtPlan) -> Fit | None:
     return _matmul(gpu, call.geometry).fit(plan) if call.rows_do_not_overlap else None
 
 
-def is_useful(plan: LtPlan, needs: Fit) -> bool:
-    return plan.split_k <= 1 or needs.waves <= MAX_SPLIT_WAVES
+def checker(
+    gpu: Gpu, call: Call, workspace_bytes: int, picks: Sequence[Plan]
+) -> Callable[[Plan], Fit | None]:
+    """A space's check. `picks` are admitted even if they seem useless, or are our kernels."""
+
+    def check(plan: Plan) -> Fit | None:
+        if not isinstance(plan, LtPlan):
+            return Fit() if plan in picks else None
+        needs = fit(gpu, call, plan)
+        if needs is None or needs.workspace_bytes > workspace_bytes:
+            return None
+        is_useful = plan.split_k <= 1 or needs.waves <= MAX_SPLIT_WAVES
+        return needs if is_useful or plan in picks else None
+
+    return check
 
 
 def bind(gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
-    needs, algo = fit(gpu, call, plan), algorithms.to_algo(gpu, plan)
+    needs, algo = fit(gpu, call, plan), algorithms.to_algo(gpu, plan, call.geometry.types)
     if needs is None or algo is None:
         return None
-    matmul = _matmul(gpu, call.geometry).launcher(algo, needs.workspace_bytes)
-
-    def launch(stream: int, addresses: Addresses, scratch: int) -> None:
-        matmul(stream, addresses[0], addresses[1], addresses[2], scratch)
-
+    launch = _matmul(gpu, call.geometry).launcher(algo, needs.workspace_bytes)
     return Bound(launch, needs.workspace_bytes)

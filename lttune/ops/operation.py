@@ -1,16 +1,30 @@
-"""What the tuner may ask of an operation. It knows no more of any of them than this."""
+"""What the tuner and the runtime may ask of an operation. They know no more than this."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from lttune.cache.entry import Role, Settings
 from lttune.cuda.driver import Gpu
 from lttune.cuda.matmul import Fit
 from lttune.cuda.workbench import Workbench
+from lttune.ops.call import Bound
 from lttune.ops.space import Space
 from lttune.plan import Plan
 from lttune.problem import Problem, Shape
+
+_Call = TypeVar("_Call")
+_TakenCall = TypeVar("_TakenCall", contravariant=True)
+
+
+class Budget(NamedTuple):
+    """A search may spend this long, or the time of so many launches of the winner if more."""
+
+    ms: float = 40.0
+    launches: int = 200
+
+
+_USUAL_BUDGET = Budget()
 
 
 def _always(_: object) -> bool:
@@ -28,6 +42,7 @@ class Goal:
     probe_workspace_bytes: int = 0
     checked_for: str = ""  # What the probes cover, for the cache.
     is_met_by: Callable[[str], bool] = _always  # Given an earlier row's `checked_for`.
+    budget: Budget = _USUAL_BUDGET
 
 
 class Rig(Protocol):
@@ -40,11 +55,42 @@ class Rig(Protocol):
         """Run the plan on a poisoned output, and check all of it."""
 
 
-class Operation(Protocol):
+class Tunable(Protocol):
+    """What a backend needs in order to time a problem."""
+
+    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space: ...
+
+    def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None: ...
+
+    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Rig: ...
+
+
+class Runnable(Protocol[_TakenCall]):
+    """What the runtime needs in order to launch a call. Each operation has its own kind of call."""
+
+    # Whether a row of another output dtype or variant cannot serve.
+    needs_exact_row: bool
+
+    def problems(self, call: _TakenCall) -> Sequence[Problem]:
+        """Those whose rows can serve the call, its own first."""
+
+    def default(self, gpu: Gpu, call: _TakenCall) -> Plan | None:
+        """The plan that runs when none was tuned."""
+
+    def bind(self, gpu: Gpu, call: _TakenCall, plan: Plan) -> Bound | None:
+        """Make a plan ready to launch, or return None if it does not fit the call."""
+
+
+class Operation(Tunable, Runnable[_Call], Protocol[_Call]):
+    """An operation that a workload's shapes can ask for."""
+
     name: str
 
-    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem:
-        """The problem to tune for a shape, ignoring the options that do not apply."""
+    @property
+    def dtypes(self) -> tuple[str, ...]: ...
+
+    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
+        """The problem for a shape of its dtypes, if any. Options that do not apply are ignored."""
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
         """The winners to find for each of the problems that will share a cache, the best first."""
@@ -52,8 +98,5 @@ class Operation(Protocol):
     def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
         """The settings on each axis of a plan's family, if known. Needs no GPU."""
 
-    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space: ...
-
-    def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None: ...
-
-    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Rig: ...
+    def tuned_call(self, problem: Problem) -> _Call:
+        """The call that the tuner times."""

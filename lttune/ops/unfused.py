@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from lttune.cuda.driver import Gpu
 from lttune.cuda.kernels import Kernel
+from lttune.cuda.matmul import Geometry
 from lttune.ops import lt_plans
 from lttune.ops.call import Addresses, Bound, Call, pack_addresses
 from lttune.plan import LtPlan
 from lttune.problem import ITEM_BYTES
+from lttune.slicing import row_slices
 
 # A larger problem is done in slices of rows, so that the sums take no more than this.
 MAX_SUMS_BYTES = 256 * 2**20
@@ -17,12 +19,17 @@ _ROW_MULTIPLE = 256
 _THREADS, _ROWS_PER_BLOCK = 128, 4  # As in dequant.cu.
 
 
+def _slices(g: Geometry) -> list[slice]:
+    rows = max(1, MAX_SUMS_BYTES // (4 * g.n * _ROW_MULTIPLE)) * _ROW_MULTIPLE
+    return row_slices(g.m, g.n, rows * g.n)
+
+
 def slice_calls(call: Call) -> dict[int, Call]:
     """The calls for cuBLASLt, by their count of rows: a full slice, and the rest if any."""
     g = call.geometry
-    rows = min(g.m, max(1, MAX_SUMS_BYTES // (4 * g.n * _ROW_MULTIPLE)) * _ROW_MULTIPLE)
+    counts = dict.fromkeys(rows.stop - rows.start for rows in _slices(g))
     sums = replace(g, y_stride=g.n, output_alignment_bytes=256)
-    return {m: Call(replace(sums, m=m), "int32") for m in (rows, g.m % rows) if m}
+    return {m: Call(replace(sums, m=m), "int32") for m in counts}
 
 
 def sums_bytes(call: Call) -> int:
@@ -40,12 +47,12 @@ def bind(gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
             return None
         packed = replace(call, geometry=replace(g, m=m)).packed()
         steps[m] = matmul, dequant.launcher(blocks_n * math.ceil(m / _ROWS_PER_BLOCK)), packed
-    rows, workspace_at = max(steps), sums_bytes(call)
+    slices = [(rows.start, *steps[rows.stop - rows.start]) for rows in _slices(g)]
+    workspace_at = sums_bytes(call)
 
     def launch(stream: int, addresses: Addresses, sums: int) -> None:
         x, w, y, w_scale, x_scale, bias = addresses
-        for row in range(0, g.m, rows):
-            matmul, dequantize, packed = steps[min(rows, g.m - row)]
+        for row, matmul, dequantize, packed in slices:
             matmul.launch(stream, (x + row * g.x_stride, w, sums, 0, 0, 0), sums + workspace_at)
             y_rows = y + row * g.y_stride * item_bytes
             scales = x_scale and x_scale + 4 * row * call.epilogue.x_scale_stride

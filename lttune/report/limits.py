@@ -3,12 +3,18 @@
 from typing import NamedTuple
 
 from lttune.cache.entry import Entry
+from lttune.forms import GEMM_DTYPES
+from lttune.ops import GEMM, GEMM_DEQUANT
 from lttune.problem import ITEM_BYTES
 
 
 class Datasheet(NamedTuple):
     bandwidth_gb_s: int
     int8_tops: int  # Dense: half of the figure that NVIDIA gives "with sparsity".
+
+    def tops(self, dtype: str) -> int:
+        """On these boards, tensor cores take the same bytes a second of every dtype."""
+        return self.int8_tops // ITEM_BYTES[dtype]
 
 
 # By the driver's whole name, since boards that share a part of it differ widely.
@@ -27,12 +33,12 @@ DATASHEETS = {
 
 def limit_ms(entry: Entry) -> float | None:
     """The larger of the times to move x, w and the result once, and to multiply at the peak."""
-    problem, sheet = entry.problem, DATASHEETS.get(entry.origin.gpu)
-    if sheet is None or problem.dtype != "int8" or problem.out_dtype not in ITEM_BYTES:
+    p, sheet = entry.problem, DATASHEETS.get(entry.origin.gpu)
+    is_dense = p.op in (GEMM.name, GEMM_DEQUANT.name) and p.dtype in GEMM_DTYPES
+    if sheet is None or not is_dense or p.out_dtype not in ITEM_BYTES:
         return None
-    m, k, n = problem.m, problem.k, problem.n
-    moved_bytes = m * k + n * k + m * n * ITEM_BYTES[problem.out_dtype]
-    return max(moved_bytes / sheet.bandwidth_gb_s / 1e6, problem.operations / sheet.int8_tops / 1e9)
+    moved_bytes = (p.m + p.n) * p.k * ITEM_BYTES[p.dtype] + p.m * p.n * ITEM_BYTES[p.out_dtype]
+    return max(moved_bytes / sheet.bandwidth_gb_s / 1e6, p.operations / sheet.tops(p.dtype) / 1e9)
 
 
 def explanation(entry: Entry) -> str:
@@ -42,13 +48,14 @@ def explanation(entry: Entry) -> str:
         sheet = DATASHEETS[gpu]
         return (
             f"The limit is the larger of bytes / {sheet.bandwidth_gb_s} GB/s and operations / "
-            f"{sheet.int8_tops} TOPS, the datasheet's memory bandwidth and dense int8 peak. "
+            f"{sheet.tops(entry.problem.dtype)} TOPS, from the datasheet's memory bandwidth and "
+            "dense int8 peak. "
             "The bytes are those of x, w and the result, once each."
         )
     if not gpu:
         reason = "The file names no GPU"
     elif gpu in DATASHEETS:
-        reason = "lttune has no datasheet figures for these dtypes"
+        reason = "lttune has no datasheet figures for this operation"
     else:
         reason = f"lttune has no datasheet figures for {gpu}"
     return f"{reason}, so the plots show TOPS and not a share of the hardware's limit."

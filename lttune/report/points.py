@@ -34,7 +34,8 @@ class Point:
 
     @property
     def tops(self) -> float | None:
-        return self.tuned_us and self.entry.problem.operations / self.tuned_us / 1e6
+        operations = self.entry.problem.operations or None
+        return self.tuned_us and operations and operations / self.tuned_us / 1e6
 
     @property
     def percent_of_limit(self) -> float | None:

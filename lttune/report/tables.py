@@ -7,6 +7,7 @@ import pandas as pd
 
 from lttune.cache.entry import Entry, Role
 from lttune.report.groups import operation_name
+from lttune.report.points import Point
 from lttune.report.text import counted
 
 _GROUP = ["machine", "source", "operation", "role"]
@@ -27,7 +28,7 @@ def frame(entries: Sequence[Entry]) -> pd.DataFrame:
             "tuned_us": 1e3 * entry.time_ms,
             "noise": entry.noise,
             "speedup": entry.speedup,
-            "tops": entry.problem.operations / entry.time_ms / 1e9 if entry.time_ms else None,
+            "tops": Point.of(entry).tops,
             "plan": str(entry.plan),
         }
         for entry in entries

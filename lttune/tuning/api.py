@@ -7,9 +7,9 @@ from typing import Any
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.cache.lookup import Cache
-from lttune.cuda.arrays import dtype_name
 from lttune.errors import ArgumentError
-from lttune.ops import OPERATIONS
+from lttune.forms import asked_variant, checked_form, dtype_name
+from lttune.ops import NAMES
 from lttune.problem import Shape
 from lttune.tuning.options import Options
 from lttune.tuning.sweep import run_sweep
@@ -18,14 +18,14 @@ from lttune.workloads.grids import check_count
 FilePath = str | os.PathLike[str]
 
 
-def _shapes(given: Iterable[Sequence[int]]) -> list[Shape]:
+def _shapes(given: Iterable[Sequence[int]], form: tuple[str, str, str]) -> list[Shape]:
     shapes = []
     for item in given:
         try:
             m, k, n = item
         except (TypeError, ValueError):
             raise ArgumentError(f"shapes must be a list of (m, k, n), but holds {item!r}") from None
-        shapes.append(Shape.checked(m, k, n))
+        shapes.append(Shape.checked(m, k, n, *form))
         check_count(len(shapes))
     return shapes
 
@@ -43,20 +43,26 @@ def tune(
     force: bool = False,
     trials: FilePath | None = None,
     replay: FilePath | None = None,
+    dtype: Any = "int8",
+    bias: bool = False,
+    scales: str = "tensor",
+    groups: int | None = None,
+    experts: int | None = None,
 ) -> Cache:
     """Tune each (m, k, n) on the current GPU, and return the cache.
 
     With `path`, rows reach that file as each shape ends, and shapes that it already holds are
-    skipped. `op` is "gemm" or "gemm_dequant"; without it both are tuned. The other arguments
+    skipped. Without `op`, every operation that can run the shapes is tuned. The other arguments
     are the flags of `lttune tune`. A shape that cannot be tuned is skipped with a warning.
     """
     options = Options(
         Settings(workspace_bytes, bool(warm), bool(exhaustive)),
-        ops=tuple(OPERATIONS) if op is None else (op,),
+        ops=NAMES if op is None else (op,),
         out_dtype=dtype_name(out_dtype),
         constant_weights=constant_weights,
         force=force,
         trials=Path(trials) if trials else None,
         replay=Path(replay) if replay else None,
     )
-    return Cache(run_sweep(_shapes(shapes), Path(path) if path else None, options))
+    form = checked_form(dtype, "", asked_variant(bias, scales, groups, experts))
+    return Cache(run_sweep(_shapes(shapes, form), Path(path) if path else None, options))

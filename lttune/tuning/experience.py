@@ -27,11 +27,15 @@ class Lesson:
     losses: Mapping[Feature, float]
 
 
+def _is_alike(a: Problem, b: Problem) -> bool:
+    return (a.op, a.dtype) == (b.op, b.dtype)
+
+
 def _distance(a: Problem, b: Problem) -> float:
     sizes = (
         abs(math.log(a.m / b.m)) + 0.5 * abs(math.log(a.n / b.n)) + 0.25 * abs(math.log(a.k / b.k))
     )
-    return sizes + 0.3 * (a.op != b.op)
+    return sizes + 0.3 * (not _is_alike(a, b))
 
 
 class Experience:
@@ -49,7 +53,7 @@ class Experience:
     def is_new(self, problem: Problem) -> bool:
         """Whether no problem like this one has been tuned."""
         return not any(
-            lesson.problem.op == problem.op and _distance(lesson.problem, problem) < _NEAR
+            _is_alike(lesson.problem, problem) and _distance(lesson.problem, problem) < _NEAR
             for lesson in self._lessons
         )
 
@@ -57,7 +61,8 @@ class Experience:
         """Many leaders of the nearest problems, then the winners of ever more distant ones."""
         seeds: list[Plan] = []
         for place, lesson in enumerate(self._nearest(problem)):
-            count = max(1, 6 - place) if lesson.problem.op == problem.op else int(place < _TEACHERS)
+            is_alike = _is_alike(lesson.problem, problem)
+            count = max(1, 6 - place) if is_alike else int(place < _TEACHERS)
             for leaders in lesson.leaders:
                 seeds += leaders[:count]
         return list(dict.fromkeys(seeds))
@@ -65,7 +70,7 @@ class Experience:
     def losses(self, problem: Problem) -> dict[Feature, float]:
         """How far behind each feature is expected to be."""
         near: dict[Feature, float] = {}
-        alike = [lesson for lesson in self._nearest(problem) if lesson.problem.op == problem.op]
+        alike = [lesson for lesson in self._nearest(problem) if _is_alike(lesson.problem, problem)]
         for lesson in alike[:_TEACHERS]:
             for feature, loss in lesson.losses.items():
                 near[feature] = min(loss, near.get(feature, loss))

@@ -1,7 +1,7 @@
 """The backend that times plans on a GPU."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lttune.cache.entry import Origin, Settings, Source
@@ -10,8 +10,8 @@ from lttune.cuda.matmul import Fit
 from lttune.cuda.timer import Burst, Recording, Timer
 from lttune.cuda.workbench import Workbench
 from lttune.errors import CudaError
-from lttune.ops import OPERATIONS
-from lttune.ops.operation import Rig
+from lttune.ops import operation_of
+from lttune.ops.operation import Rig, Tunable
 from lttune.ops.space import Space
 from lttune.plan import Plan
 from lttune.problem import Problem
@@ -66,8 +66,10 @@ class LiveTrack:
 
 
 class LiveBackend:
-    def __init__(self, settings: Settings) -> None:
-        self.gpu, self._settings = driver.current_gpu(), settings
+    def __init__(
+        self, settings: Settings, operations: Callable[[Problem], Tunable] = operation_of
+    ) -> None:
+        self.gpu, self._settings, self._operations = driver.current_gpu(), settings, operations
         self.origin = Origin(Source.MEASURED, self.gpu.name, cublaslt.version(), settings)
         with self.gpu.active():
             self.bench = Workbench(self.gpu)
@@ -75,7 +77,7 @@ class LiveBackend:
 
     @contextmanager
     def open(self, problem: Problem) -> Iterator[LiveTrack]:
-        operation, settings = OPERATIONS[problem.op], self._settings
+        operation, settings = self._operations(problem), self._settings
         with self.gpu.active():
             try:
                 space = operation.space(self.gpu, problem, settings.workspace_limit_bytes)
@@ -86,4 +88,4 @@ class LiveBackend:
                 raise CudaError(f"while tuning {problem}: {error}") from error
 
     def fit(self, problem: Problem, plan: Plan) -> Fit | None:
-        return OPERATIONS[problem.op].fit(self.gpu, problem, plan)
+        return self._operations(problem).fit(self.gpu, problem, plan)

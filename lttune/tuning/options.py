@@ -1,6 +1,6 @@
 """A sweep's choices, checked, and the workers that they call for."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from lttune.cache.entry import Settings
 from lttune.errors import ArgumentError
-from lttune.ops import OPERATIONS
-from lttune.problem import CONSTANT_WEIGHTS, DEQUANT_DTYPES, Problem, Shape
+from lttune.ops import NAMES, problems_of
+from lttune.problem import DEQUANT_DTYPES, Problem, Shape
 from lttune.tuning.backend import Backend
 from lttune.tuning.devices import Devices, visible_devices
 from lttune.tuning.live import LiveBackend
@@ -23,7 +23,7 @@ MAX_WORKSPACE_BYTES = 2**32
 @dataclass(frozen=True)
 class Options:
     settings: Settings
-    ops: Sequence[str] = tuple(OPERATIONS)
+    ops: Sequence[str] = NAMES
     out_dtype: str = DEQUANT_DTYPES[0]
     constant_weights: bool = False
     force: bool = False
@@ -36,8 +36,8 @@ class Options:
     isolated: bool = False  # Whether even a single GPU gets a worker process.
 
     def __post_init__(self) -> None:
-        if not self.ops or not set(self.ops) <= OPERATIONS.keys():
-            raise ArgumentError(f"ops must be among {', '.join(OPERATIONS)}, not {self.ops!r}")
+        if not self.ops or not set(self.ops) <= set(NAMES):
+            raise ArgumentError(f"ops must be among {', '.join(NAMES)}, not {self.ops!r}")
         if self.out_dtype not in DEQUANT_DTYPES:
             raise ArgumentError(
                 f"out_dtype must be one of {DEQUANT_DTYPES}, not {self.out_dtype!r}"
@@ -48,10 +48,8 @@ class Options:
         if self.ray is not None and self.devices:
             raise ArgumentError("give only one of --devices and --ray")
 
-    def problems(self, shapes: Iterable[Shape]) -> list[Problem]:
-        variant = CONSTANT_WEIGHTS if self.constant_weights else ""
-        operations = [OPERATIONS[op] for op in self.ops]
-        return [op.problem(shape, self.out_dtype, variant) for shape in shapes for op in operations]
+    def problems(self, shapes: Sequence[Shape]) -> list[Problem]:
+        return problems_of(shapes, self.ops, self.out_dtype, self.constant_weights)
 
     def backend_maker(self) -> Callable[[], Backend]:
         if self.replay:

@@ -14,7 +14,7 @@ from pathlib import Path
 from lttune.cache.entry import Origin, Settings, Source
 from lttune.cuda.matmul import Fit
 from lttune.errors import FileError
-from lttune.ops import OPERATIONS
+from lttune.ops import NAMES, OPERATIONS, operation_of
 from lttune.ops.space import Axis, Family, Space
 from lttune.plan import KernelPlan, LtPlan, Plan
 from lttune.problem import ITEM_BYTES, Problem, checked_size
@@ -42,8 +42,8 @@ _PROBLEM_COLUMNS = ("M", "K", "N", "op", "dtype", "outDtype", "variant")
 def _problem(cells: tuple[str, ...]) -> Problem:
     op, dtype, out_dtype, variant = (cell.strip().lower() for cell in cells[3:])
     for column, value, known in (
-        ("dtype", dtype, ["int8"]),
-        ("op", op, OPERATIONS),
+        ("op", op, NAMES),
+        ("dtype", dtype, [known for name, known in OPERATIONS if name == op]),
         ("outDtype", out_dtype, ITEM_BYTES),
     ):
         if value not in known:
@@ -65,8 +65,8 @@ def _plan(cells: tuple[str, ...]) -> Plan:
 
 
 @cache
-def _check_settings(op: str, plan: Plan) -> None:
-    if not (groups := OPERATIONS[op].axis_names(plan)):
+def _check_settings(op: str, dtype: str, plan: Plan) -> None:
+    if not (groups := OPERATIONS[op, dtype].axis_names(plan)):
         raise ValueError(f"this lttune has no {op} plan of the kind {plan.family!r}")
     if sorted(plan.settings) != (names := sorted(itertools.chain(*groups))):
         raise ValueError(f"params of the kernel {plan.family} must set {', '.join(names)}")
@@ -100,7 +100,7 @@ def _read(path: Path) -> tuple[dict[Problem, _Records], set[tuple[str, str]]]:
             records = problems[problem]
             plan = _plan(tuple([row[column] for column in ("kernel", "params", *PLAN_COLUMNS)]))
             if (record := records.get(plan)) is None:
-                _check_settings(problem.op, plan)
+                _check_settings(problem.op, problem.dtype, plan)
                 fit = Fit(whole_number("workspace", row["workspace"]), _waves(row["waves"]))
                 record = records[plan] = _Record(fit, -1)
             if record.rank < 0:
@@ -116,7 +116,7 @@ def _read(path: Path) -> tuple[dict[Problem, _Records], set[tuple[str, str]]]:
     return problems, machines
 
 
-def _families(op: str, plans: Iterable[Plan]) -> list[Family]:
+def _families(problem: Problem, plans: Iterable[Plan]) -> list[Family]:
     """Rebuild the grids from the values that were recorded."""
     members: dict[str, list[Plan]] = defaultdict(list)
     for plan in plans:
@@ -124,7 +124,7 @@ def _families(op: str, plans: Iterable[Plan]) -> list[Family]:
     families = []
     for _, kin in sorted(members.items()):
         settings = [plan.settings for plan in kin]
-        groups = OPERATIONS[op].axis_names(kin[0])
+        groups = operation_of(problem).axis_names(kin[0])
         axes = [
             Axis(g, tuple(sorted({tuple([s[n] for n in g]) for s in settings}))) for g in groups
         ]
@@ -151,9 +151,7 @@ class _ReplayTrack:
                 f"of 0 or more fits a workspace of {workspace_bytes} bytes"
             )
         fits = {plan: record.fit for plan, record in self._records.items()}
-        self.space = Space(
-            sorted(ranks, key=ranks.__getitem__), _families(problem.op, fits), fits.get
-        )
+        self.space = Space(sorted(ranks, key=ranks.__getitem__), _families(problem, fits), fits.get)
         self._samples: dict[Plan, Iterator[float]] = {}
 
     def screen(self, plans: Sequence[Plan], launches: Launches) -> list[float | Failure]:

@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 
 from lttune.problem import Problem, Shape
 
@@ -28,7 +27,7 @@ def ascending(problems: Iterable[Problem]) -> list[Problem]:
 
     And as large GEMMs leave the clock low for a while, no small one comes after them.
     """
-    return sorted(set(problems), key=attrgetter("m", "k", "n", "op", "out_dtype", "variant"))
+    return sorted(set(problems))
 
 
 def _rungs(shapes: Iterable[Shape]) -> set[Shape]:

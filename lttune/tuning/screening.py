@@ -10,6 +10,7 @@ from lttune.tuning.backend import Failure, Launches, Track
 _BURST_MS, _MAX_LAUNCHES = 0.04, 3
 # What a burst costs on the host, to choose, bind and capture it.
 _HOST_MS = 0.1
+_QUOTED_FAILURES = 3
 
 
 class Screening:
@@ -25,7 +26,8 @@ class Screening:
                 break
             self.failures[plan] = pace_ms
         else:
-            raise TuningError("; ".join(failure.reason for failure in self.failures.values()))
+            reasons = list(dict.fromkeys(failure.reason for failure in self.failures.values()))
+            raise TuningError(f"no plan runs: {'; '.join(reasons[:_QUOTED_FAILURES])}")
         self.default = self.leader = plan
         self.times[plan] = pace_ms
         self.launches = Launches.lasting(_BURST_MS, pace_ms, _MAX_LAUNCHES)

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from lttune.ops.operation import Goal
 from lttune.ops.space import Feature, Space
 from lttune.plan import Plan
 from lttune.tuning.backend import Launches
 from lttune.tuning.screening import Screening
 
-# A search may spend this long, or the time of so many launches of the winner if that is more.
-_BUDGET_MS, _BUDGET_LAUNCHES = 40.0, 200
 _MAX_SEEDS = 32
 _BATCH = 20
 # Losses are logs of a time over the winner's. One that nobody has measured is taken to be small,
@@ -140,20 +139,20 @@ class AdaptiveSearch:
     def run(
         self,
         seeds: Iterable[Plan],
-        can_express: Callable[[Plan], bool],
+        goal: Goal,
         admits: Callable[[Plan], bool],
         effort: float,
     ) -> None:
-        """Screen the seeds, then search until `effort` times the budget is spent.
+        """Screen the seeds, then search until `effort` times the goal's budget is spent.
 
-        Only plans that pass the quick `can_express` are screened, and only those that pass
+        Only plans that pass its quick `can_express` are screened, and only those that pass
         `admits` are searched around.
         """
         space, screening = self._space, self._screening
         started_ms = screening.spent_ms
 
         def is_open(plan: Plan) -> bool:
-            return plan not in screening and can_express(plan) and space.fit(plan) is not None
+            return plan not in screening and goal.can_express(plan) and space.fit(plan) is not None
 
         hints = list(filter(is_open, space.hints))
         carried = itertools.islice(filter(is_open, seeds), _MAX_SEEDS)
@@ -166,7 +165,7 @@ class AdaptiveSearch:
         ]
         expanded: set[Plan] = set()
         while screening.spent_ms - started_ms < effort * max(
-            _BUDGET_MS, _BUDGET_LAUNCHES * screening.best_ms
+            goal.budget.ms, goal.budget.launches * screening.best_ms
         ):
             parents = list(self._parents(admits))
             for parent in [parent for parent in parents if parent not in expanded]:

@@ -31,13 +31,15 @@ def _recorded(backend: ReplayBackend, workload: Workload, options: Options) -> l
         raise ArgumentError(f"{options.replay} has no trials of {' or '.join(options.ops)}")
     recorded = dict.fromkeys(problem.shape for problem in problems)
     shapes = workload.shapes(default=list(recorded)) if isinstance(workload, Request) else workload
-    if lacking := [shape for shape in shapes if shape not in recorded]:
+    # A recording is replayed with the output dtypes and variants that it has.
+    wanted = dict.fromkeys(Shape(shape.m, shape.k, shape.n, shape.dtype) for shape in shapes)
+    if lacking := [shape for shape in wanted if shape not in recorded]:
         first = lacking[0]
         raise ArgumentError(
             f"{options.replay} lacks {len(lacking)} of the workload's shapes, such as "
-            f"M={first.m} K={first.k} N={first.n}; give no workload to replay all that it has"
+            f"M={first.m} K={first.k} N={first.n} in {first.dtype}; "
+            "give no workload to replay all that it has"
         )
-    wanted = set(shapes)
     return [problem for problem in problems if problem.shape in wanted]
 
 
@@ -70,8 +72,8 @@ class Sweep:
         earlier = self.machine_entries([origin])
         together = together | {entry.problem for entry in earlier}
         goals: dict[Problem, Sequence[Goal]] = {}
-        for name, operation in OPERATIONS.items():
-            goals.update(operation.goals([p for p in together if p.op == name]))
+        for key, operation in OPERATIONS.items():
+            goals.update(operation.goals([p for p in together if (p.op, p.dtype) == key]))
         pending = dict.fromkeys(
             p for p in self.problems if self._force or not self._is_done(origin, p, goals[p])
         )

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from lttune.ops.operation import Goal
 from lttune.plan import Plan
 from lttune.problem import Problem
 from lttune.tuning import race
-from lttune.tuning.backend import Backend
+from lttune.tuning.backend import Backend, Failure
 from lttune.tuning.experience import Experience, Lesson
 from lttune.tuning.screening import Screening
 from lttune.tuning.search import AdaptiveSearch, search_all
@@ -36,6 +36,8 @@ class Tuned(NamedTuple):
     entries: list[Entry]  # One for each goal that some plan meets. The first goal always is.
     lesson: Lesson
     is_disturbed: bool
+    # Of every plan that was tried: its time from the last stage that it reached, or its failure.
+    results: Mapping[Plan, float | Failure]
 
 
 class Tuner:
@@ -65,7 +67,7 @@ class Tuner:
                 is_new = self._experience.is_new(problem)
                 for place, goal in enumerate(goals):
                     effort = _EFFORT[place > 0] * (_NEW_GROUND if is_new and not place else 1)
-                    search.run(seeds, goal.can_express, admissions[place], effort)
+                    search.run(seeds, goal, admissions[place], effort)
 
             @cache
             def is_right(plan: Plan) -> bool:
@@ -98,7 +100,9 @@ class Tuner:
                     fit = track.space.fit(winner) or Fit()
                     entries.append(self._entry(problem, goal, winner, fit, final, default))
         leaders = [[entry.plan, *field] for entry, field in zip(entries, fields, strict=False)]
-        return Tuned(entries, Lesson(problem, leaders, search.losses()), final.is_disturbed)
+        raced = {plan: statistics.median(ms) for plan, ms in (heat.times | final.times).items()}
+        lesson, results = Lesson(problem, leaders, search.losses()), screening.times | raced
+        return Tuned(entries, lesson, final.is_disturbed, results | screening.failures)
 
     def _entry(
         self, problem: Problem, goal: Goal, plan: Plan, fit: Fit, final: race.Results, default: Plan

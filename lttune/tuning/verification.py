@@ -8,9 +8,10 @@ from typing import NamedTuple
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Entry, Role, Settings
 from lttune.cache.selection import belongs, nearest_machine
 from lttune.errors import ArgumentError, TuningError
-from lttune.ops import OPERATIONS
+from lttune.forms import checked_form
+from lttune.ops import operation_of, problems_of
 from lttune.plan import Plan
-from lttune.problem import DEQUANT_DTYPES, Problem, Shape
+from lttune.problem import CONSTANT_WEIGHTS, DEQUANT_DTYPES, Problem, Shape
 from lttune.tuning import race, schedule
 from lttune.tuning.backend import Backend, Track
 from lttune.tuning.options import MAX_WORKSPACE_BYTES
@@ -38,16 +39,13 @@ class Finding(NamedTuple):
         return f"{self.verdict:7}  {self.entry.problem}{role}, {self.entry.plan}: {self.detail}"
 
 
-def _is_known(problem: Problem) -> bool:
+def _is_known(p: Problem) -> bool:
+    out_dtype = p.out_dtype if p.out_dtype in DEQUANT_DTYPES else DEQUANT_DTYPES[0]
     try:
-        shape = Shape.checked(problem.m, problem.k, problem.n)
+        shape = Shape.checked(p.m, p.k, p.n, *checked_form(p.dtype, p.out_dtype, p.variant))
+        return p in problems_of([shape], [p.op], out_dtype, p.variant == CONSTANT_WEIGHTS)
     except ArgumentError:
         return False
-    operation = OPERATIONS.get(problem.op)
-    return operation is not None and any(
-        operation.problem(shape, out_dtype, problem.variant) == problem
-        for out_dtype in DEQUANT_DTYPES
-    )
 
 
 def _slowdown(track: Track, screening: Screening, plan: Plan) -> float | None:
@@ -94,13 +92,13 @@ class Verification:
             return Finding(entry, Verdict.STALE, f"it was tuned on {entry.origin.machine}")
         if not _is_known(entry.problem):
             return Finding(entry, Verdict.INVALID, "this lttune cannot run such a problem")
-        if not OPERATIONS[entry.problem.op].axis_names(entry.plan):
+        if not operation_of(entry.problem).axis_names(entry.plan):
             return Finding(entry, Verdict.STALE, "this lttune has no such kernel")
         return None
 
     def run(self) -> Iterator[Finding]:
         # Each row is timed as it was tuned. Paddle's files do not say how that was.
-        most_bytes = max(DEFAULT_WORKSPACE_BYTES, *(row.workspace_bytes for row in self.rows))
+        most_bytes = max([DEFAULT_WORKSPACE_BYTES, *(row.workspace_bytes for row in self.rows)])
         groups: dict[Settings, dict[Problem, list[Entry]]] = defaultdict(lambda: defaultdict(list))
         for row in self.rows:
             if objection := self._objection(row):

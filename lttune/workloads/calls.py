@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lttune.errors import ArgumentError, CacheWarning, FileError
-from lttune.problem import Shape
+from lttune.forms import GEMM_DTYPES, Terms, checked_form
+from lttune.problem import DEQUANT_DTYPES, FP8, HALF_DTYPES, Shape
 from lttune.workloads.grids import MAX_SHAPES
 
+ROW_SCALES = ("aScaleMode=OUTER_VEC_32F", "bScaleMode=OUTER_VEC_32F")
 # The dtypes of the inputs and the output that can be tuned, and the extras that each may have.
-TUNABLE: dict[tuple[str, str], frozenset[str]] = {
-    ("int8", "int32"): frozenset(),
+TUNABLE: dict[tuple[str, str], tuple[str, ...]] = {
+    ("int8", "int32"): (),
+    **{(dtype, out): ("bias",) for dtype in HALF_DTYPES for out in (dtype, "float32")},
+    **{(FP8, out): ("bias", "aScale", "bScale", *ROW_SCALES) for out in DEQUANT_DTYPES},
 }
 # Column-major, with the weights as A and transposed: row-major x [M, K] and w [N, K].
 TUNED_LAYOUT = "TN"
@@ -32,6 +36,12 @@ class Call:
     is_padded: bool = False
     extras: tuple[str, ...] = ()  # All that it does beyond the product, such as "bias".
     count: int = 1
+
+    @property
+    def shape(self) -> Shape:
+        """Only for a call without an obstacle."""
+        terms = Terms("bias" in self.extras, ROW_SCALES[0] in self.extras)
+        return Shape(self.m, self.k, self.n, *checked_form(self.dtype, self.out_dtype, str(terms)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +68,8 @@ def obstacle(call: Call) -> str | None:
         return "padded leading dimensions"
     if lacking := [extra for extra in call.extras if extra not in allowed]:
         return " and ".join(lacking)
+    if (ROW_SCALES[0] in call.extras) != (ROW_SCALES[1] in call.extras):
+        return "a scale for each row of one input alone"
     try:
         Shape.checked(call.m, call.k, call.n)
     except ArgumentError:
@@ -77,12 +89,12 @@ def tunable_shapes(calls: Iterable[Call | Unreadable], source: Path | str) -> Co
         elif reason := obstacle(call):
             left_out[reason] += call.count
         else:
-            shapes[Shape(call.m, call.k, call.n, call.dtype)] += call.count
+            shapes[call.shape] += call.count
             if len(shapes) > MAX_SHAPES:
                 raise FileError(f"{source} has over {MAX_SHAPES} shapes, which is the limit")
     counts = ", ".join(f"{count} with {reason}" for reason, count in left_out.most_common())
     if not shapes:
-        dtypes = ", ".join(" to ".join(pair) for pair in TUNABLE)
+        dtypes = ", ".join(GEMM_DTYPES)
         raise FileError(
             f"{source} has no call that can be tuned as it ran: {counts}. "
             f"lttune tunes {dtypes} in the layout {TUNED_LAYOUT}, without batches or padding"

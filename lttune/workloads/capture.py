@@ -20,6 +20,7 @@ from lttune.workloads.command import Command
 from lttune.workloads.cublaslt_log import traced_calls
 
 _HEADER = "M,K,N,dtype,count"
+_FLOAT_HEADER = f"{_HEADER},outDtype,variant"
 _LOG_VARIABLES = ("CUBLASLT_LOG_LEVEL", "CUBLASLT_LOG_MASK", "CUBLASLT_LOG_FILE")
 _TRACE_LEVEL = "2"
 # The library says nothing when a write fails, so a disk this full is the only sign.
@@ -95,8 +96,8 @@ def _check_replaceable(path: Path) -> None:
         if not path.exists():
             return
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            first_line = file.readline(len(_HEADER) + 1)
-    if first_line and first_line.rstrip("\n") != _HEADER:
+            first_line = file.readline(len(_FLOAT_HEADER) + 1)
+    if first_line and first_line.rstrip("\n") not in (_HEADER, _FLOAT_HEADER):
         raise FileError(
             f"{path} exists and is not an earlier capture, whose header is {_HEADER}. "
             "It was left as it is; choose another output file"
@@ -105,8 +106,11 @@ def _check_replaceable(path: Path) -> None:
 
 def _write_counts(shapes: Counter[Shape], path: Path, write: Callable[[Path, str], None]) -> None:
     """Most frequent first. Ties go by size, so that equal runs give equal files."""
-    ranked = sorted(shapes, key=lambda s: (-shapes[s], s.m, s.k, s.n, s.dtype))
-    text = f"{_HEADER}\n" + "".join(f"{s.m},{s.k},{s.n},{s.dtype},{shapes[s]}\n" for s in ranked)
+    ranked = sorted(shapes, key=lambda s: (-shapes[s], s.m, s.k, s.n, s.form))
+    header = _FLOAT_HEADER if any(shape.out_dtype for shape in shapes) else _HEADER
+    rows = [(s.m, s.k, s.n, s.dtype, shapes[s], s.out_dtype, s.variant) for s in ranked]
+    lines = [header, *(",".join(map(str, row[: header.count(",") + 1])) for row in rows)]
+    text = "".join(f"{line}\n" for line in lines)
     try:
         # The command may have run for hours, and have written to this very path.
         _check_replaceable(path)

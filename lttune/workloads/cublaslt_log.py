@@ -104,6 +104,8 @@ def _call(a_text: str, b_text: str, c_text: str, d_text: str, settings: str, bet
         raise ValueError("the matrices do not fit each other")
     orders = sorted({matrix["order"] for matrix in (a, b, c, d) if "order" in matrix})
     extras = [extra for field in operation.items() if (extra := _extra(*field))]
+    if "bias" in extras and (bias_type := operation.get("biasDataType", d["type"])) != d["type"]:
+        extras[extras.index("bias")] = f"a {_DTYPES.get(bias_type, bias_type)} bias"
     adds_c = beta.strip("-0.(,)") != ""
     a_dtype, b_dtype, d_dtype = (_DTYPES.get(x["type"], x["type"]) for x in (a, b, d))
     return Call(

@@ -50,10 +50,10 @@ def parse_list(name: str, text: str) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
-def grid(ms: Sequence[int], layers: Iterable[tuple[int, int]]) -> list[Shape]:
+def grid(ms: Sequence[int], layers: Iterable[tuple[int, int]], *form: str) -> list[Shape]:
     """Every M on every distinct (K, N)."""
     distinct: dict[tuple[int, int], None] = {}
     for layer in layers:
         distinct[layer] = None
         check_count(len(ms) * len(distinct))
-    return [Shape.checked(m, k, n) for k, n in distinct for m in ms]
+    return [Shape.checked(m, k, n, *form) for k, n in distinct for m in ms]

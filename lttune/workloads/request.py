@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lttune.errors import ArgumentError
+from lttune.forms import asked_variant, checked_form
 from lttune.problem import Shape
 from lttune.workloads.grids import grid, paddle_ms
 from lttune.workloads.models import model_layers
-from lttune.workloads.shape_files import read_shapes
+from lttune.workloads.shape_files import of_dtype, read_shapes, with_ms
 
 # The workload of a call that names none: a few seconds on any GPU.
 DEFAULT_MS, DEFAULT_LAYERS = (1, 16, 64, 256, 1024), ((4096, 4096),)
@@ -23,6 +24,11 @@ class Request:
     model: str | None = None
     tp: int | None = None
     lm_head: bool = False
+    dtype: str | None = None
+    bias: bool = False
+    scales: str = "tensor"
+    groups: int | None = None
+    experts: int | None = None
 
     def __post_init__(self) -> None:
         if bool(self.ks) != bool(self.ns):
@@ -35,11 +41,13 @@ class Request:
     def shapes(self, default: list[Shape] | None = None) -> list[Shape]:
         """The shapes asked for. If no layer is named, those of `default`."""
         ms = self.ms or paddle_ms()
+        variant = asked_variant(self.bias, self.scales, self.groups, self.experts)
         if self.shapes_file is not None:
-            return read_shapes(self.shapes_file, self.ms)
+            return read_shapes(self.shapes_file, self.ms, self.dtype, variant)
+        form = checked_form(self.dtype or "int8", "", variant)
         if self.model is not None:
-            return grid(ms, model_layers(self.model, self.tp or 1, self.lm_head))
+            return grid(ms, model_layers(self.model, self.tp or 1, self.lm_head), *form)
         if self.ks and self.ns:
-            return grid(ms, itertools.product(self.ks, self.ns))
-        default = default or grid(DEFAULT_MS, DEFAULT_LAYERS)
-        return grid(self.ms, ((shape.k, shape.n) for shape in default)) if self.ms else default
+            return grid(ms, itertools.product(self.ks, self.ns), *form)
+        default = default or grid(DEFAULT_MS, DEFAULT_LAYERS, *form)
+        return with_ms(of_dtype(default, self.dtype, "the recording"), self.ms)

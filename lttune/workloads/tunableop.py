@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lttune.table import Table, is_comment
-from lttune.workloads.calls import Call, input_dtype
+from lttune.workloads.calls import ROW_SCALES, Call, input_dtype
 
 _OPERATOR = re.compile(r"(\w+?)tunableop_(\w+)_[nt]{2}")
 # BLAS's m, n and k, in that order. Old versions of PyTorch leave the leading dimensions out.
@@ -59,9 +59,10 @@ def _call(row: Sequence[str]) -> Call:
     dense = {"lda": k if layout[0] == "T" else n, "ldb": m if layout[1] == "T" else k, "ldc": n}
     extras = list(_EXTRAS.get(operator[1], (operator[1],)))
     if fields["rowwise"] == "1":
-        extras += ["aScaleMode=OUTER_VEC_32F", "bScaleMode=OUTER_VEC_32F"]
+        extras += ROW_SCALES
     if fields["bias"] not in (None, "none"):
-        extras.append("bias")
+        bias_dtype = _DTYPES.get(fields["bias"], fields["bias"])
+        extras.append("bias" if bias_dtype == out else f"a {bias_dtype} bias")
     return Call(
         m,
         k,

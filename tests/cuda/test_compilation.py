@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lttune.cuda import nvrtc, workbench
-from lttune.ops import fused, quantize
+from lttune.cuda import nvrtc, reference, workbench
+from lttune.ops import GATHER, float_gemm, fused, gather_plans, gather_tiles, quantize
 from lttune.ops.call import Call
-from lttune.problem import DEQUANT_DTYPES, Problem
+from lttune.problem import DEQUANT_DTYPES, FP8, Problem
 from lttune.resources import data_folder
 
 ARCHS = (80, 89, 90, 120)
@@ -27,8 +27,23 @@ def calls(dtypes):
     return [Call.dense(Problem(8, 4096, n, out_dtype=dtype)) for dtype, n in outputs]
 
 
+def gather_jobs():
+    """Every int8 tile and every fifth float one, while sizes, outputs and architectures rotate."""
+    archs, sizes = itertools.cycle(ARCHS), itertools.cycle([(64, 64), (5, 3), (6, 12)])
+    for dtype in GATHER.dtypes:
+        tiles = list(gather_tiles.tiles(dtype).values())
+        outputs = itertools.cycle(DEQUANT_DTYPES[::-1] if dtype == "int8" else [dtype])
+        for tile in tiles[:: 1 if dtype == "int8" else 5]:
+            problem = Problem(8, *next(sizes), GATHER.name, dtype, next(outputs), "experts4")
+            yield gather_plans.build(GATHER.tuned_call(problem), tile), next(archs)
+
+
 def all_jobs():
-    builds = [workbench.BUILD, *(call.build("dequant") for call in calls(DEQUANT_DTYPES))]
+    builds = [workbench.BUILD, reference.BUILD, gather_plans.ROUTE_BUILD]
+    builds += [call.build("dequant") for call in calls(DEQUANT_DTYPES)]
+    for dtype, out_dtype in ("bfloat16", "bfloat16"), ("float16", "float32"), (FP8, "float16"):
+        call = Call.dense(Problem(8, 64, 64, "gemm", dtype, out_dtype))
+        builds += [float_gemm.plain_build(call), call.build("terms")]
     builds += itertools.starmap(quantize.build, itertools.product(DEQUANT_DTYPES, (True, False)))
     jobs = list(itertools.product(dict.fromkeys(builds), ARCHS))
     for name, kernel in fused.KERNELS.items():
@@ -36,7 +51,7 @@ def all_jobs():
         for tile, arch in itertools.product(tiles.values, ONLY_ON.get(name, ARCHS)):
             plan = tiles.applied(kernel.family.origins[0], tile)
             jobs.append((fused.build(next(turns), plan), arch))
-    return jobs
+    return [*jobs, *gather_jobs()]
 
 
 JOBS = all_jobs()
@@ -66,6 +81,6 @@ def test_compiles_cleanly(job, compiling):
 def test_each_source_meets_every_architecture_and_output(source):
     own = [(dict(build.macros), arch) for build, arch in JOBS if build.source == source]
     assert {arch for _, arch in own} == set(ONLY_ON.get(source, ARCHS))
-    if source not in ("bench", "quantize"):
+    if source in ("dequant", *fused.KERNELS):
         outputs = {(macros["OUT_DTYPE"], macros["WHOLE_VECTORS"]) for macros, _ in own}
         assert outputs >= set(itertools.product(DEQUANT_DTYPES, (0, 1)))

@@ -16,6 +16,8 @@ PREFIXES = {
     "ComputeType": "CUBLAS_",
     "Transpose": "CUBLAS_",
     "DescAttribute": "CUBLASLT_MATMUL_DESC_",
+    "EpilogueKind": "CUBLASLT_EPILOGUE_",
+    "ScaleMode": "CUBLASLT_MATMUL_MATRIX_SCALE_",
     "Preference": "CUBLASLT_MATMUL_PREF_",
     "Capability": "CUBLASLT_ALGO_CAP_",
     "Config": "CUBLASLT_ALGO_CONFIG_",

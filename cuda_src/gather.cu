@@ -1,0 +1,221 @@
+// Gather, GEMM and scatter in one kernel, for sm_80 and later.
+//
+// A block owns TILE_M rows and TILE_N channels of y. It takes one step for each group that any of
+// its rows uses, gathering that group's rows of x straight into shared memory, and writes its
+// sums once. So there are no atomics, and every run adds in the same order.
+//
+// SUM is the type of the sums. Rows of x start and end on X_WIDTH bytes, those of w on W_WIDTH.
+#include "gather_multiply.cuh"
+#include "gemm.cuh"
+
+constexpr int kThreads = WARPS_M * WARPS_N * kWarpSize;
+constexpr int kStageBytes = TILE_M * kXPitch + kWRows * kWPitch;
+constexpr int kXPieces = TILE_K / 16, kXRounds = ceil_div(TILE_M * kXPieces, kThreads);
+constexpr int kWPieces = kWRowBytes / 16, kWRounds = ceil_div(kWRows * kWPieces, kThreads);
+
+// Lists of rows have TILE_M places for each tile or step, and -1 where one is empty.
+struct Schedule {
+  const int* first_steps;  // For each tile, and one more.
+  const int* groups;       // For each step.
+  const int* out_rows;     // For each tile. A tile whose first place is empty is not in use.
+  const int* in_rows;      // For each step. Divided by slots_per_row, they are rows of x.
+};
+
+// Mirrors bind in lttune/ops/gather_plans.py.
+struct Arguments {
+  Gemm gemm;  // Of the first group, on all rows of x.
+  Schedule schedule;
+  int64_t w_group_stride, w_scale_group_stride, bias_group_stride, slots_per_row;
+};
+
+// Copies the first `bytes` of 16, and zeros for the rest. `spare` is any address that can be read.
+template <int kWidth>
+__device__ inline void copy_piece(uint8_t* to, const int8_t* from, int bytes, const void* spare) {
+#pragma unroll
+  for (int at = 0; at < 16; at += kWidth) {
+    const bool is_wanted = at < bytes;
+    if constexpr (kWidth >= 4) {
+      copy_async<kWidth>(shared_address(to + at), is_wanted ? from + at : spare,
+                         is_wanted ? kWidth : 0);
+    } else if constexpr (kWidth == 2) {
+      *reinterpret_cast<uint16_t*>(to + at) =
+          is_wanted ? *reinterpret_cast<const uint16_t*>(from + at) : 0;
+    } else {
+      to[at] = is_wanted ? from[at] : 0;
+    }
+  }
+}
+
+// Fills one stage after another. A step's indices are loaded during the step before it.
+struct Fetcher {
+  const Arguments& args;
+  const int channel, end_step;
+  int step, first_input = 0;
+  int next_group, next_rows[kXRounds];
+  const int8_t *w, *x_rows[kXRounds];
+
+  __device__ Fetcher(const Arguments& args, int channel, int first_step, int end_step)
+      : args(args), channel(channel), end_step(end_step), step(first_step) {
+    load_indices(step);
+  }
+
+  __device__ void load_indices(int64_t of_step) {
+    if (of_step >= end_step) return;
+    next_group = args.schedule.groups[of_step];
+#pragma unroll
+    for (int round = 0; round < kXRounds; ++round) {
+      const int row = (round * kThreads + threadIdx.x) / kXPieces;
+      next_rows[round] = row < TILE_M ? args.schedule.in_rows[of_step * TILE_M + row] : -1;
+    }
+  }
+
+  __device__ void begin_step() {
+    const Gemm& gemm = args.gemm;
+    const int64_t corner = kIsInt8 ? channel * gemm.w_stride : channel;
+    w = gemm.w + (next_group * args.w_group_stride + corner) * kItemBytes;
+#pragma unroll
+    for (int round = 0; round < kXRounds; ++round) {
+      int row = next_rows[round];
+      if (args.slots_per_row > 1) row = uint32_t(row) / uint32_t(args.slots_per_row);
+      x_rows[round] = next_rows[round] < 0 ? nullptr : gemm.x + row * gemm.x_stride * kItemBytes;
+    }
+    load_indices(step + 1);
+  }
+
+  __device__ void fetch(uint8_t* stage) {
+    if (step >= end_step) return;
+    if (first_input == 0) begin_step();
+    const Gemm& gemm = args.gemm;
+    const int inputs = min(kInputs, gemm.k - first_input), channels = min(TILE_N, gemm.n - channel);
+#pragma unroll
+    for (int round = 0; round < kXRounds; ++round) {
+      const uint32_t piece = round * kThreads + threadIdx.x;
+      if (TILE_M * kXPieces % kThreads && piece >= TILE_M * kXPieces) break;
+      const int at = piece % kXPieces * 16;
+      copy_piece<X_WIDTH>(stage + piece / kXPieces * kXPitch + at,
+                          x_rows[round] + int64_t{first_input} * kItemBytes + at,
+                          x_rows[round] ? inputs * kItemBytes - at : 0, gemm.x);
+    }
+    const int8_t* const corner = w + first_input * (kIsInt8 ? 1 : gemm.w_stride * kItemBytes);
+    const int rows = kIsInt8 ? channels : inputs;
+    const int row_bytes = kIsInt8 ? inputs : channels * kItemBytes;
+#pragma unroll
+    for (int round = 0; round < kWRounds; ++round) {
+      const uint32_t piece = round * kThreads + threadIdx.x;
+      if (kWRows * kWPieces % kThreads && piece >= kWRows * kWPieces) break;
+      const int row = piece / kWPieces, at = piece % kWPieces * 16;
+      copy_piece<W_WIDTH>(stage + TILE_M * kXPitch + row * kWPitch + at,
+                          corner + row * gemm.w_stride * kItemBytes + at,
+                          row < rows ? row_bytes - at : 0, gemm.w);
+    }
+    first_input += kInputs;
+    if (first_input >= gemm.k) first_input = 0, ++step;
+  }
+};
+
+// Two adjacent channels of a row of y.
+template <class Value>
+__device__ inline void store_pair(const Gemm& gemm, int row, int channel, Value first,
+                                  Value second) {
+  if (row < 0 || channel >= gemm.n) return;
+  const int64_t at = row * gemm.y_stride + channel;
+  if constexpr (kOutIsHalf) {
+    uint16_t* const to = static_cast<uint16_t*>(gemm.y) + at;
+    const uint32_t word = pack_halves(first, second);
+    if (WHOLE_VECTORS) *reinterpret_cast<uint32_t*>(to) = word;
+    if (!WHOLE_VECTORS) to[0] = word;
+    if (!WHOLE_VECTORS && channel + 1 < gemm.n) to[1] = word >> 16;
+  } else {
+    struct alignas(2 * sizeof(Value)) Pair {
+      Value first, second;
+    };
+    Value* const to = static_cast<Value*>(gemm.y) + at;
+    if (WHOLE_VECTORS) *reinterpret_cast<Pair*>(to) = {first, second};
+    if (!WHOLE_VECTORS) to[0] = first;
+    if (!WHOLE_VECTORS && channel + 1 < gemm.n) to[1] = second;
+  }
+}
+
+// int8 tiles have one step, whose group's terms apply. One without a step stays zero.
+__device__ inline Gemm with_terms_of(const Arguments& args, int group) {
+  Gemm gemm = args.gemm;
+  if (group < 0) {
+    gemm.w_scale = gemm.x_scale = nullptr, gemm.bias = nullptr;
+    gemm.w_scale_value = gemm.x_scale_value = 1;
+  }
+  if (gemm.w_scale) gemm.w_scale += group * args.w_scale_group_stride;
+  if (gemm.bias) {
+    const int bias_bytes = gemm.bias_is_float32 ? 4 : 2;
+    gemm.bias = static_cast<const char*>(gemm.bias) + group * args.bias_group_stride * bias_bytes;
+  }
+  return gemm;
+}
+
+template <class Sum>
+__device__ inline void finish(const Arguments& args, const Sums<Sum>& sums, const int* out_rows,
+                              int first_channel, int group, int lane) {
+  const Gemm gemm = with_terms_of(args, group);
+  int rows[2 * kStrips];
+  float x_scales[2 * kStrips];
+#pragma unroll
+  for (int i = 0; i < 2 * kStrips; ++i) {
+    rows[i] = out_rows[8 * i + lane / 4];
+    x_scales[i] = kIsInt8 ? load_x_scale(gemm, max(0, rows[i]) / int(args.slots_per_row)) : 1;
+  }
+#pragma unroll
+  for (int j = 0; j < kWarpN / 8; ++j) {
+    const int channel = first_channel + column(j, lane % 4);
+    if constexpr (kIsInt8) {
+      const float2 scale = {load_w_scale(gemm, channel), load_w_scale(gemm, channel + 1)};
+      const float2 bias = {load_bias(gemm, channel), load_bias(gemm, channel + 1)};
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) {
+        const Sum* const pair = &sums[i / 2][4 * j + i % 2 * 2];
+        store_pair(gemm, rows[i], channel, dequantize(pair[0], scale.x, x_scales[i], bias.x),
+                   dequantize(pair[1], scale.y, x_scales[i], bias.y));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) {
+        const Sum* const pair = &sums[i / 2][4 * j + i % 2 * 2];
+        store_pair(gemm, rows[i], channel, pair[0], pair[1]);
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    gather(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(128) uint8_t ring[];
+  const Schedule& schedule = args.schedule;
+  const int tiles_n = ceil_div(args.gemm.n, TILE_N);
+  const int64_t tile = blockIdx.x / tiles_n;
+  const int channel = blockIdx.x % tiles_n * TILE_N;
+  const int first_step = schedule.first_steps[tile], end_step = schedule.first_steps[tile + 1];
+  if (first_step == end_step && schedule.out_rows[tile * TILE_M] < 0) return;
+
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp_row = warp / WARPS_N * kWarpM, warp_channel = warp % WARPS_N * kWarpN;
+  const auto stage = [&](int turn) { return ring + uint32_t(turn) % STAGES * kStageBytes; };
+  const int turns = (end_step - first_step) * ceil_div(args.gemm.k, kInputs);
+
+  Fetcher fetcher(args, channel, first_step, turns ? end_step : first_step);
+  Sums<SUM> sums = {};
+#pragma unroll 1
+  for (int turn = 1 - STAGES; turn < turns; ++turn) {
+    if (turn >= 0) {
+      wait_for_copies<STAGES - 2>();
+      __syncthreads();  // This turn's stage is full, and the last turn's is free to refill.
+    }
+    fetcher.fetch(stage(turn + STAGES - 1));
+    commit_copies();
+    if (turn < 0) continue;
+    const uint8_t* const w = stage(turn) + TILE_M * kXPitch;
+    multiply(sums, stage(turn) + warp_row * kXPitch,
+             w + warp_channel * (kIsInt8 ? kWPitch : kItemBytes), lane);
+  }
+
+  const int group = kIsInt8 && first_step < end_step ? schedule.groups[first_step] : -1;
+  finish(args, sums, schedule.out_rows + tile * TILE_M + warp_row, channel + warp_channel, group,
+         lane);
+}

@@ -1,0 +1,98 @@
+"""bfloat16, float16 and fp8 on cuBLASLt, with a bias and, for fp8, scales."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
+from lttune.cuda.driver import Gpu
+from lttune.cuda.kernels import Kernel
+from lttune.cuda.matmul import Fit
+from lttune.cuda.nvrtc import Build
+from lttune.cuda.workbench import Workbench
+from lttune.forms import Grouping
+from lttune.ops import float_space, lt_plans
+from lttune.ops.call import Addresses, Bound, Call, pack_addresses
+from lttune.ops.fused_kernel import bind_plain
+from lttune.ops.gemm_rig import FloatRig
+from lttune.ops.operation import Budget, Goal
+from lttune.ops.space import Space
+from lttune.plan import KernelPlan, LtPlan, Plan
+from lttune.problem import FP8, HALF_DTYPES, Problem, Shape
+
+_TILE, _THREADS = 64, 256  # As in plain.cu.
+PLAIN = KernelPlan.of("plain", tile_m=_TILE, tile_n=_TILE)
+# The space is larger than int8's, and a launch takes twice as long.
+_GOAL = Goal(budget=Budget(ms=110, launches=80))
+
+
+def plain_build(call: Call) -> Build:
+    return call.build("plain", in_dtype=call.dtype)
+
+
+def _after_copying_terms(gpu: Gpu, call: Call, matmul: Bound) -> Bound:
+    g, packed = call.geometry, call.packed()
+    copy = Kernel(gpu, call.build("terms"), _THREADS).launcher(math.ceil(max(g.m, g.n) / _THREADS))
+    vector_bytes = math.ceil(4 * max(g.m, g.n) / 256) * 256
+
+    def launch(stream: int, addresses: Addresses, scratch: int) -> None:
+        w_scale, x_scale, bias, workspace = (scratch + i * vector_bytes for i in range(4))
+        copy(stream, pack_addresses(x_scale, w_scale, bias, *addresses[3:]) + packed)
+        matmul.launch(stream, (*addresses[:3], w_scale, x_scale, bias), workspace)
+
+    return Bound(launch, 3 * vector_bytes + matmul.scratch_bytes)
+
+
+class FloatGemm:
+    name = "gemm"
+    dtypes = (*HALF_DTYPES, FP8)
+    # Another epilogue runs another kernel of cuBLASLt's, which nobody has timed or checked.
+    needs_exact_row = True
+
+    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
+        if Grouping.of(shape.variant):
+            return None
+        usual = out_dtype if shape.dtype == FP8 or out_dtype == "float32" else shape.dtype
+        form = shape.dtype, shape.out_dtype or usual, shape.variant
+        return Problem(shape.m, shape.k, shape.n, self.name, *form)
+
+    def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
+        return dict.fromkeys(problems, (_GOAL,))
+
+    def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
+        if isinstance(plan, LtPlan):
+            return lt_plans.AXIS_NAMES
+        return [tuple(PLAIN.settings)] if plan == PLAIN else []
+
+    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
+        call = self.tuned_call(problem)
+        if picks := lt_plans.heuristic(gpu, call, workspace_bytes, lt_plans.HEURISTIC_PICKS):
+            return float_space.narrowed(gpu, call, picks, workspace_bytes)
+        return Space([PLAIN], [], lambda plan: Fit() if plan == PLAIN else None)
+
+    def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None:
+        if isinstance(plan, LtPlan):
+            return lt_plans.fit(gpu, self.tuned_call(problem), plan)
+        return Fit() if plan == PLAIN else None
+
+    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> FloatRig:
+        return FloatRig(bench, problem, settings, self, settings.workspace_limit_bytes)
+
+    def tuned_call(self, problem: Problem) -> Call:
+        return Call.dense(problem)
+
+    def problems(self, call: Call) -> Sequence[Problem]:
+        g = call.geometry
+        return [Problem(g.m, g.k, g.n, self.name, *g.types, str(g.terms))]
+
+    def default(self, gpu: Gpu, call: Call) -> Plan:
+        picks = lt_plans.heuristic(gpu, call, DEFAULT_WORKSPACE_BYTES, 1)
+        return picks[0] if picks else PLAIN
+
+    def bind(self, gpu: Gpu, call: Call, plan: Plan) -> Bound | None:
+        if plan == PLAIN:
+            blocks = math.ceil(call.geometry.m / _TILE) * math.ceil(call.geometry.n / _TILE)
+            return bind_plain(Kernel(gpu, plain_build(call), _THREADS), blocks, call)
+        matmul = lt_plans.bind(gpu, call, plan) if isinstance(plan, LtPlan) else None
+        if matmul and not call.epilogue.is_dense:
+            return _after_copying_terms(gpu, call, matmul)
+        return matmul
