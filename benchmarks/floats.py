@@ -26,7 +26,7 @@ FORMS = {
     "fp8": {"dtype": "fp8"},
     "fp8-rows-bias": {"dtype": "fp8", "scales": "row", "bias": True},
 }
-ROUNDS, PICKING_ROUNDS = 41, 7
+ROUNDS, PICKING_ROUNDS = 31, 5
 
 
 def race_problem(problem, cache):

@@ -35,7 +35,7 @@ def race_encoder(dtype):
 
     def ours(tokens, wte, wpe):
         out = wte.new_empty(b, t, c)
-        kernel(out, tokens, wte, wpe, b * t, t, c)
+        kernel(out, tokens, wte, wpe, b * t)
         return out
 
     functions = {

@@ -12,6 +12,8 @@ constexpr int kThreads = WARPS_M * WARPS_N * kWarpSize;
 constexpr int kStageBytes = TILE_M * kXPitch + kWRows * kWPitch;
 constexpr int kXPieces = TILE_K / 16, kXRounds = ceil_div(TILE_M * kXPieces, kThreads);
 constexpr int kWPieces = kWRowBytes / 16, kWRounds = ceil_div(kWRows * kWPieces, kThreads);
+// Every block of a convolution reads the same few weights.
+constexpr bool kSharesWeights = !kIsInt8;
 
 // Lists of rows have TILE_M places for each tile or step, and -1 where one is empty.
 struct Schedule {
@@ -28,15 +30,20 @@ struct Arguments {
   int64_t w_group_stride, w_scale_group_stride, bias_group_stride, slots_per_row;
 };
 
-// Copies the first `bytes` of 16, and zeros for the rest. `spare` is any address that can be read.
-template <int kWidth>
-__device__ inline void copy_piece(uint8_t* to, const int8_t* from, int bytes, const void* spare) {
+// Copies the first `bytes` of 16, and zeros for the rest. An empty piece is stored directly: a
+// copy of no bytes still queues for its address, and half of all rows may be empty.
+template <int kWidth, bool kKeepInL1>
+__device__ inline void copy_piece(uint8_t* to, const int8_t* from, int bytes) {
+  if (bytes <= 0) {
+    *reinterpret_cast<uint4*>(to) = {};
+    return;
+  }
 #pragma unroll
   for (int at = 0; at < 16; at += kWidth) {
     const bool is_wanted = at < bytes;
     if constexpr (kWidth >= 4) {
-      copy_async<kWidth>(shared_address(to + at), is_wanted ? from + at : spare,
-                         is_wanted ? kWidth : 0);
+      copy_async<kWidth, kKeepInL1>(shared_address(to + at), is_wanted ? from + at : from,
+                                    is_wanted ? kWidth : 0);
     } else if constexpr (kWidth == 2) {
       *reinterpret_cast<uint16_t*>(to + at) =
           is_wanted ? *reinterpret_cast<const uint16_t*>(from + at) : 0;
@@ -92,9 +99,9 @@ struct Fetcher {
       const uint32_t piece = round * kThreads + threadIdx.x;
       if (TILE_M * kXPieces % kThreads && piece >= TILE_M * kXPieces) break;
       const int at = piece % kXPieces * 16;
-      copy_piece<X_WIDTH>(stage + piece / kXPieces * kXPitch + at,
-                          x_rows[round] + int64_t{first_input} * kItemBytes + at,
-                          x_rows[round] ? inputs * kItemBytes - at : 0, gemm.x);
+      copy_piece<X_WIDTH, false>(stage + piece / kXPieces * kXPitch + at,
+                                 x_rows[round] + int64_t{first_input} * kItemBytes + at,
+                                 x_rows[round] ? inputs * kItemBytes - at : 0);
     }
     const int8_t* const corner = w + first_input * (kIsInt8 ? 1 : gemm.w_stride * kItemBytes);
     const int rows = kIsInt8 ? channels : inputs;
@@ -104,9 +111,9 @@ struct Fetcher {
       const uint32_t piece = round * kThreads + threadIdx.x;
       if (kWRows * kWPieces % kThreads && piece >= kWRows * kWPieces) break;
       const int row = piece / kWPieces, at = piece % kWPieces * 16;
-      copy_piece<W_WIDTH>(stage + TILE_M * kXPitch + row * kWPitch + at,
-                          corner + row * gemm.w_stride * kItemBytes + at,
-                          row < rows ? row_bytes - at : 0, gemm.w);
+      copy_piece<W_WIDTH, kSharesWeights>(stage + TILE_M * kXPitch + row * kWPitch + at,
+                                          corner + row * gemm.w_stride * kItemBytes + at,
+                                          row < rows ? row_bytes - at : 0);
     }
     first_input += kInputs;
     if (first_input >= gemm.k) first_input = 0, ++step;

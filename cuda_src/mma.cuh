@@ -65,10 +65,11 @@ __device__ inline uint4 load_transposed_blocks(uint32_t address) {
   return words;
 }
 
-// Copies `bytes` bytes, at most kWidth, and fills the rest of those with zeros.
-template <int kWidth = 16>
+// Copies `bytes` bytes, at most kWidth, and fills the rest of those with zeros. Only a copy of 16
+// can bypass L1.
+template <int kWidth = 16, bool kKeepInL1 = false>
 __device__ inline void copy_async(uint32_t to, const void* from, int bytes) {
-  if constexpr (kWidth == 16) {
+  if constexpr (kWidth == 16 && !kKeepInL1) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(bytes)
                  : "memory");

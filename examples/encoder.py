@@ -15,8 +15,8 @@ SOURCE = Path(__file__).with_suffix(".cu").read_text()
 SPACE = {"SHARE": range(3), "BLOCK": [32, 64, 128, 256, 512, 1024]}
 
 
-def launch(params, out, tokens, wte, wpe, rows, positions, channels):
-    threads_per_row = (1, channels, channels * out.itemsize // 16)[params["SHARE"]]
+def launch(params, out, tokens, wte, wpe, rows):
+    threads_per_row = (1, C, C * out.itemsize // 16)[params["SHARE"]]
     return math.ceil(rows * threads_per_row / params["BLOCK"]), params["BLOCK"]
 
 
@@ -26,9 +26,10 @@ def tuned_encoder(dtype):
     wte, wpe = (random.standard_normal((rows, C), "float32").astype(dtype) for rows in (V, T))
     expected = wte[tokens] + wpe
 
-    encoder = lttune.Kernel(f"#define FLOAT {C_TYPES[dtype]}\n{SOURCE}", "encode", SPACE, launch)
+    source = f"#define FLOAT {C_TYPES[dtype]}\nconstexpr unsigned T = {T}, C = {C};\n{SOURCE}"
+    encoder = lttune.Kernel(source, "encode", SPACE, launch)
     out = cupy.empty((B, T, C), dtype)
-    arguments = out, *map(cupy.array, (tokens, wte, wpe)), B * T, T, C
+    arguments = out, *map(cupy.array, (tokens, wte, wpe)), B * T
     moved = 2 * expected.nbytes + wpe.nbytes
     print(encoder.tune(*arguments, reference={0: expected}, rtol=0, bytes_moved=moved))
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from operator import attrgetter
 
 from lttune.cublaslt_names import CLUSTER_SHAPES, INNER_SHAPES, STAGES, TILES
 
@@ -27,10 +28,10 @@ class LtPlan:
 
     @property
     def settings(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in _LT_SETTINGS}
+        return dict(zip(_LT_SETTINGS, _lt_values(self), strict=False))
 
     def changed(self, settings: Mapping[str, int]) -> "LtPlan":
-        return LtPlan(self.algo_id, **{**self.settings, **settings})
+        return LtPlan(self.algo_id, *map(settings.get, _LT_SETTINGS, _lt_values(self)))
 
     def __str__(self) -> str:
         words = [TILES.get(self.tile, f"tile {self.tile}")] if self.tile else []
@@ -51,6 +52,7 @@ class LtPlan:
 
 
 _LT_SETTINGS = tuple(field.name for field in fields(LtPlan)[1:])
+_lt_values = attrgetter(*_LT_SETTINGS)
 
 
 @dataclass(frozen=True, slots=True)

@@ -56,12 +56,13 @@ def test_grids_and_blocks_have_up_to_three_sizes():
 @pytest.mark.parametrize(
     ("name", "macros"),
     [
-        ("encoder", {"FLOAT": "__nv_bfloat16", "SHARE": 2, "BLOCK": 64}),
+        ("encoder", {"SHARE": 2, "BLOCK": 64}),
         ("softmax", {"COLUMNS": 8481, "BLOCK": 512, "STREAMING": 1}),
     ],
 )
 def test_the_examples_compile_and_are_kept_by_their_text(name, macros):
-    text = (EXAMPLES / f"{name}.cu").read_text()
+    prefix = "#define FLOAT __nv_bfloat16\nconstexpr unsigned T = 8, C = 64;\n"
+    text = prefix + (EXAMPLES / f"{name}.cu").read_text()
     builds = (nvrtc.Build(name, tuple(macros.items()), each) for each in (text, f"{text}\n"))
     first, second = (nvrtc.cubin_path(build, 80) for build in builds)
     assert first != second

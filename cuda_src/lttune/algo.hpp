@@ -53,6 +53,16 @@ inline bool configure(cublasLtMatmulAlgo_t& algo, const LtPlan& plan) {
          set_attribute(algo, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, plan.cluster_shape);
 }
 
+inline cudaDataType_t data_type(const std::string& dtype) {
+  if (dtype == "int8") return CUDA_R_8I;
+  if (dtype == "int32") return CUDA_R_32I;
+  if (dtype == "bfloat16") return CUDA_R_16BF;
+  if (dtype == "float16") return CUDA_R_16F;
+  if (dtype == "float32") return CUDA_R_32F;
+  if (dtype == "float8_e4m3fn") return CUDA_R_8F_E4M3;
+  throw Error("no GEMM is tuned for the dtype " + dtype);
+}
+
 // Asked of the library itself, which may be another release than the header.
 inline std::string cublaslt_version() {
   const std::size_t number = cublasLtGetVersion();
@@ -73,14 +83,17 @@ inline std::string current_gpu() {
 
 }  // namespace detail
 
-// The int8 -> int32 algorithm that `plan` describes, or nothing if cuBLASLt refuses it.
+// The algorithm that `plan` describes, or nothing if cuBLASLt refuses it.
 // It does not ask where the plan was tuned; `choose` does.
 inline std::optional<cublasLtMatmulAlgo_t> unchecked_algo(cublasLtHandle_t handle,
-                                                          const LtPlan& plan) {
+                                                          const LtPlan& plan,
+                                                          const Form& form = {}) {
+  const cudaDataType_t in = detail::data_type(form.dtype), out = detail::data_type(form.out_dtype);
+  const bool is_int8 = in == CUDA_R_8I;
   cublasLtMatmulAlgo_t algo{};
-  const cublasStatus_t status =
-      cublasLtMatmulAlgoInit(handle, CUBLAS_COMPUTE_32I, CUDA_R_32I, CUDA_R_8I, CUDA_R_8I,
-                             CUDA_R_32I, CUDA_R_32I, plan.algo_id, &algo);
+  const cublasStatus_t status = cublasLtMatmulAlgoInit(
+      handle, is_int8 ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F, is_int8 ? CUDA_R_32I : CUDA_R_32F,
+      in, in, out, out, plan.algo_id, &algo);
   if (!detail::accepted(status, "cublasLtMatmulAlgoInit") || !detail::configure(algo, plan))
     return std::nullopt;
   return algo;
@@ -95,11 +108,11 @@ struct Choice {
 // Rows of other machines are never used. Pass the result through cublasLtMatmulAlgoCheck, as a
 // row serves other M than its own. This queries the device, so call it once for each shape.
 inline Choice choose(const Cache& cache, cublasLtHandle_t handle, std::int64_t m, std::int64_t k,
-                     std::int64_t n) {
+                     std::int64_t n, const Form& form = {}) {
   const detail::Selection row =
-      detail::select_plan(cache, m, k, n, detail::current_gpu(), detail::cublaslt_version());
+      detail::select_plan(cache, m, k, n, detail::current_gpu(), detail::cublaslt_version(), form);
   if (!row.plan) return {std::nullopt, row.reason};
-  const std::optional<cublasLtMatmulAlgo_t> algo = unchecked_algo(handle, *row.plan);
+  const std::optional<cublasLtMatmulAlgo_t> algo = unchecked_algo(handle, *row.plan, form);
   return {algo, algo ? row.reason : "cuBLASLt refuses the algorithm " + row.reason};
 }
 

@@ -23,6 +23,7 @@ struct Filters {
   std::optional<std::string> out_dtype;
   std::optional<std::string> gpu;  // A GPU's name or, if no row has that name, a part of one.
   std::optional<std::string> cublaslt;
+  std::optional<std::string> variant;
 };
 
 namespace detail {
@@ -126,8 +127,10 @@ class Cache {
   std::optional<Entry> lookup(std::int64_t m, std::int64_t k, std::int64_t n,
                               const Filters& filters = {}) const {
     const detail::Candidates rows = detail::where(
-        detail::layer(entries_, filters.op, filters.dtype, k, n),
-        [&](const Entry& e) { return !filters.out_dtype || e.out_dtype == *filters.out_dtype; });
+        detail::layer(entries_, filters.op, filters.dtype, k, n), [&](const Entry& e) {
+          return e.out_dtype == filters.out_dtype.value_or(e.out_dtype) &&
+                 e.variant == filters.variant.value_or(e.variant);
+        });
     return detail::closest(detail::on_machine(rows, filters), m,
                            filters.out_dtype.value_or("bfloat16"));
   }

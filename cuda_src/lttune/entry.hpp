@@ -27,6 +27,11 @@ struct LtPlan {
   std::uint16_t inner_shape = 0;
 };
 
+// What a GEMM computes, in the words of the cache's columns dtype, outDtype and variant.
+struct Form {
+  std::string dtype = "int8", out_dtype = "int32", variant = "";
+};
+
 struct Entry {
   std::int64_t m = 0, k = 0, n = 0;
   std::string op, dtype, out_dtype, variant;

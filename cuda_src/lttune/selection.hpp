@@ -21,17 +21,22 @@ struct Selection {
 };
 
 inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k, std::int64_t n,
-                             const std::string& gpu, const std::string& cublaslt) {
-  const Candidates rows = layer(cache.entries(), "gemm", "int8", k, n);
-  if (rows.empty()) return {std::nullopt, "the cache has no gemm row for this K and N"};
+                             const std::string& gpu, const std::string& cublaslt,
+                             const Form& form = {}) {
+  const Candidates rows =
+      where(layer(cache.entries(), "gemm", form.dtype, k, n), [&](const Entry& e) {
+        return form.dtype == "int8" || (e.out_dtype == form.out_dtype && e.variant == form.variant);
+      });
+  if (rows.empty())
+    return {std::nullopt, "the cache has no gemm row for this K and N in this form"};
 
   const auto kinship = [&](const Entry& e) {
     return std::make_tuple(e.gpu == gpu, e.gpu.empty(), e.cublaslt == cublaslt, e.cublaslt, e.gpu);
   };
   auto nearest = kinship(*rows[0]);
   for (const Entry* row : rows) nearest = std::max(nearest, kinship(*row));
-  const Entry entry =
-      *closest(where(rows, [&](const Entry& e) { return kinship(e) == nearest; }), m, "int32");
+  const Entry entry = *closest(where(rows, [&](const Entry& e) { return kinship(e) == nearest; }),
+                               m, form.out_dtype);
 
   // Paddle's rows name no machine, and our kernels do not depend on cuBLASLt.
   const bool same_version = !entry.lt_plan || entry.cublaslt == cublaslt;

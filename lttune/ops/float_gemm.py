@@ -21,8 +21,9 @@ from lttune.problem import FP8, HALF_DTYPES, Problem, Shape
 
 _TILE, _THREADS = 64, 256  # As in plain.cu.
 PLAIN = KernelPlan.of("plain", tile_m=_TILE, tile_n=_TILE)
-# The space is larger than int8's, and a launch takes twice as long.
-_GOAL = Goal(budget=Budget(ms=110, launches=80))
+# About a hundred plans. The library takes 5 ms to load each kernel that it has not run yet, and
+# six times as many plans gain under 0.3%.
+_GOAL = Goal(budget=Budget(ms=14, launches=60))
 
 
 def plain_build(call: Call) -> Build:

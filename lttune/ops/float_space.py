@@ -20,10 +20,10 @@ from lttune.ops.space import Axis, Family, Space
 from lttune.plan import LtPlan, Plan
 
 # Of a large algorithm, so many tiles are searched, and the best of them are screened at once.
-_KEPT_TILES, _HINTED_TILES = 48, 24
+_KEPT_TILES, _HINTED_TILES = 48, 14
 _SPLITS = (1, 2, 3, 4)
 # A tile's time for each step along K is its area, plus this many times the rows that it loads.
-_LOAD_COST, _SPLIT_COST = 64, 1.1
+_LOAD_COST, _SPLIT_COST = 64, 1.3
 
 
 @cache

@@ -23,6 +23,8 @@ from lttune.plan import KernelPlan, Plan
 from lttune.problem import Problem, Shape
 
 _USUAL_TOP_K = 8
+# Tiles are timed on a made-up rulebook, and a real one moves them against each other by this much.
+_RULEBOOK_GOAL = Goal(min_gain=0.1)
 
 
 def _likely(call: GatherCall) -> list[Tile]:
@@ -46,7 +48,10 @@ class GatherGemmScatter:
         return Problem(shape.m, shape.k, shape.n, self.name, shape.dtype, out_dtype, shape.variant)
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
-        return dict.fromkeys(problems, (Goal(),))
+        routed = {
+            p for p in problems if (grouping := Grouping.of(p.variant)) and grouping.is_routed
+        }
+        return {p: (Goal() if p in routed else _RULEBOOK_GOAL,) for p in problems}
 
     def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
         return [Tile._fields] if plan.family == gather_tiles.KERNEL else []

@@ -63,7 +63,9 @@ class GatherRig:
             group, gather, scatter = experts[0], pair // call.rules.top_k, pair
         else:
             scatter, turn = divmod(pair, groups_per_row(call.groups))
-            group = (random.integers(call.groups, size=call.out_rows)[scatter] + turn) % call.groups
+            # Rows that use nearly the same groups leave steps partly empty, as real ones do.
+            first = random.integers(call.groups, size=call.out_rows)[scatter]
+            group = (first + 2 * turn + random.integers(2, size=p.m)) % call.groups
             gather = ((scatter + 37 * group) % in_rows).astype("int32")
         order = numpy.argsort(group, kind="stable")
         self._gather, self._scatter = gather[order], scatter[order]

@@ -43,6 +43,8 @@ class Goal:
     checked_for: str = ""  # What the probes cover, for the cache.
     is_met_by: Callable[[str], bool] = _always  # Given an earlier row's `checked_for`.
     budget: Budget = _USUAL_BUDGET
+    # The share of the default's time that a winner must save, beyond what any race asks.
+    min_gain: float = 0.0
 
 
 class Rig(Protocol):

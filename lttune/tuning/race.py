@@ -69,10 +69,10 @@ class Results:
     def min_gain(self, default: Plan) -> float:
         return POWER_SWAY if min(self.times[default]) >= _POWER_LIMITED_MS else _MIN_GAIN
 
-    def winner(self, finalists: Sequence[Plan], default: Plan) -> Plan:
+    def winner(self, finalists: Sequence[Plan], default: Plan, min_gain: float = 0) -> Plan:
         fastest = self.ranked(finalists)[0]
         gain, margin = self.gain(fastest, default)
-        stays = default in finalists and gain <= max(self.min_gain(default), margin)
+        stays = default in finalists and gain <= max(min_gain, self.min_gain(default), margin)
         return default if stays else fastest
 
 

@@ -110,8 +110,10 @@ class AdaptiveSearch:
         own_loss = cache(lambda feature: max(0, self._expected_loss(feature) - handicap))
 
         def loss(move: _Move) -> float:
-            inherited = _INHERITED * (move.log_parent_ms - lead) if move.parent else 0
-            return inherited + min(own_loss(move.feature), move.most_loss)
+            feature, parent, log_parent_ms, most = move
+            own = own_loss(feature)
+            inherited = 0 if parent is None else _INHERITED * (log_parent_ms - lead)
+            return inherited + (own if own < most else most)
 
         return loss
 

@@ -96,7 +96,7 @@ class Tuner:
             entries = []
             for goal, admits in zip(goals, admissions, strict=True):
                 if eligible := list(filter(admits, finalists)):
-                    winner = final.winner(eligible, default)
+                    winner = final.winner(eligible, default, goal.min_gain)
                     fit = track.space.fit(winner) or Fit()
                     entries.append(self._entry(problem, goal, winner, fit, final, default))
         leaders = [[entry.plan, *field] for entry, field in zip(entries, fields, strict=False)]

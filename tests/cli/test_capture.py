@@ -74,11 +74,20 @@ def captured(run):
     return invoke
 
 
+def test_float_calls_keep_their_output_and_variant(run, captured):
+    half = trace(types=("16F", "16F"), settings=" epilogue=EPILOGUE_BIAS")
+    for _ in range(2):
+        captured(program(records=trace() + half * 2))
+    rows = "8,64,32,float16,2,float16,bias\n8,64,32,int8,1,,\n"
+    assert shapes() == f"{HEADER.strip()},outDtype,variant\n{rows}"
+    assert "8,64,32,float16,float16,bias" in run("shapes --shapes shapes.csv").stdout
+
+
 def test_all_processes_add_up_to_a_shapes_file(run, captured):
-    child = program(records=trace(m=5) * 2 + trace(m=2) + trace(types=("16F", "16F")))
+    child = program(records=trace(m=5) * 2 + trace(m=2) + trace(types=("64F", "64F")))
     message = captured(program(f"subprocess.run({child})", trace() + trace(m=5) + trace()[:200]))
     assert shapes() == f"{HEADER}5,64,32,int8,3\n2,64,32,int8,1\n8,64,32,int8,1\n"
-    for words in ("left out 2 of 7", "1 with dtype float16", "1 with a damaged", "3; calls: 5"):
+    for words in ("left out 2 of 7", "1 with dtype float64", "1 with a damaged", "3; calls: 5"):
         assert words in message
     listed = run("shapes --shapes shapes.csv").stdout.split()
     assert listed[1:] == ["5,64,32,int8", "2,64,32,int8", "8,64,32,int8"]
@@ -179,7 +188,7 @@ def test_a_signal_while_the_logs_are_read_loses_nothing(captured, monkeypatch):
         (["./cache.csv"], "cannot run ./cache.csv: Permission denied"),
         (["true"], "the command made no cuBLASLt call"),
         (["false"], "false failed with exit status 1, and the command made no cuBLASLt call"),
-        (program(records=trace(types=("16F", "16F")) * 2), "as it ran: 2 with dtype float16"),
+        (program(records=trace(types=("64F", "64F")) * 2), "as it ran: 2 with dtype float64"),
     ],
 )
 def test_without_shapes_an_earlier_capture_stays(captured, command, words):

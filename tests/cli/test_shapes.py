@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 
 def test_a_grid_as_csv(run):
     result = run("shapes --m 1,4:8:4 --k 64 --n 32 --dtype INT8")
@@ -17,3 +19,21 @@ def test_the_output_is_a_shapes_file(run):
     printed = run("shapes --model qwen2-7b").stdout
     Path("shapes.csv").write_text(printed)
     assert run("shapes --shapes shapes.csv").stdout == printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "row"),
+    [
+        ("--dtype BF16", "1,64,32,bfloat16"),
+        ("--dtype fp8 --bias --scales row", "1,64,32,float8_e4m3fn,,row_scales_bias"),
+        ("--dtype fp64 --groups 27", "1,64,32,float64,,groups27"),
+        ("--experts 128", "1,64,32,int8,,experts128"),
+    ],
+)
+def test_the_flags_of_a_form_serve_grids_and_files_and_survive_a_file(run, flags, row):
+    printed = run(f"shapes --m 1 --k 64 --n 32 {flags}").stdout
+    assert printed.split()[1:] == [row]
+    Path("printed.csv").write_text(printed)
+    Path("plain.csv").write_text("M,K,N\n1,64,32\n")
+    assert run("shapes --shapes printed.csv").stdout == printed
+    assert run(f"shapes --shapes plain.csv {flags}").stdout == printed

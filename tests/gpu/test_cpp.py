@@ -1,10 +1,12 @@
 """The C++ example, on a cache that was tuned on this GPU."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import lttune
+from lttune.cuda.algorithms import Types, to_algo
 from lttune.plan import KernelPlan, LtPlan
 from tests.cache.samples import write_cache
 from tests.cpp.programs import EXAMPLE, build, cuda_flags, run
@@ -57,3 +59,13 @@ def test_a_row_that_cannot_serve_leaves_it_to_the_heuristic(
     refused = run(example, path, M, K, N, "--expect-tuned")
     assert refused.returncode == 1
     assert reason in refused.stderr
+
+
+def test_a_float_row_fills_the_algorithm_that_python_launches(gpu, tmp_path):
+    path, source = tmp_path / "cache.csv", Path(__file__).parents[1] / "cpp" / "float_algo.cpp"
+    program = build(source, tmp_path, *cuda_flags())
+    (entry,) = lttune.tune([(M, K, N)], path=path, dtype="fp16", bias=True)
+    types = Types("float16", "float16")
+    words = run(program, path, M, K, N, *types, "bias").stdout.split()
+    assert list(map(int, words)) == list(to_algo(gpu, entry.plan, types).data)
+    assert run(program, path, M, K, N, *types, "").returncode == 1

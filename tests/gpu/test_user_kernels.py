@@ -13,7 +13,7 @@ SOURCE = r"""
 extern "C" __global__ void scale(float* y, const float* x, float factor, long long count) {
   static_assert(FLAW != 1, "does not build");
   const long long i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (FLAW == 4) y = nullptr;
+  if (FLAW == 4) y += count << 30;
   if (i < count - (FLAW == 2)) y[i] = x[i] * factor + (FLAW == 3 && i == 77);
 }"""
 X = np.arange(1, 5001, dtype="float32")

@@ -1,4 +1,4 @@
-"""From the layouts of a caller's arrays to a call. Layouts are plain tuples, so no GPU is needed."""
+"""From the layouts of a caller's arrays to a call. Layouts are tuples, so no GPU is needed."""
 
 import math
 from types import SimpleNamespace

@@ -18,7 +18,8 @@ SXM = Origin(Source.MEASURED, "NVIDIA H100 80GB HBM3", "13.1.0")
         (entry(1, 1000, 2000, origin=SXM), (1000 + 2e6 + 8000) / 3350e6),
         (entry(1, 1000, 2000, origin=SXM, kind=dequant()), (1000 + 2e6 + 4000) / 3350e6),
         (entry(10**4, 10**4, 10**4, origin=SXM), 2 / 1.979),
-        (entry(origin=SXM, kind=("gemm", "float16", "float16")), None),
+        (entry(10**4, 10**4, 10**4, origin=SXM, kind=("gemm", "float16", "float16")), 2 / 0.989),
+        (entry(origin=SXM, kind=("gather_gemm_scatter", "float16", "float16")), None),
         (entry(origin=Origin(gpu="NVIDIA H200 NVL")), None),
     ],
 )

@@ -92,6 +92,13 @@ def test_a_gain_within_the_noise_does_not_count():
     assert race.Results(times).winner([DEFAULT, FAST], DEFAULT) == DEFAULT
 
 
+def test_a_goal_may_ask_for_a_larger_gain():
+    gpu = SimulatedGpu({DEFAULT: 1.0, FAST: 0.93}, CLOCKS["steady"], noise=0, seed=0)
+    goals = [Goal(min_gain=0.1), Goal(min_gain=0.05)]
+    found = Tuner(gpu, False, Experience()).tune(Problem(*SHAPE), goals).entries
+    assert [entry.plan for entry in found] == [DEFAULT, FAST]
+
+
 def test_noise_is_a_relative_deviation_that_ignores_an_outlier():
     assert race.noise([9.8, 9.9, 10, 10.1, 500]) == pytest.approx(0.014826)
 

@@ -10,6 +10,7 @@ from lttune.workloads.calls import Call
 from lttune.workloads.shape_files import read_shapes
 
 PREFIX = "[2025-01-01 00:00:00][cublasLt][7]"
+FP8 = "8F_E4M3", "16BF"
 
 
 def trace(m=8, k=64, n=32, *, types=("8I", "32I"), settings="", name="cublasLtMatmul"):
@@ -43,6 +44,14 @@ def test_calls_are_found_among_a_programs_output(log, monkeypatch, block_chars):
     assert read_shapes(path, [2]) == [Shape(2, 64, 32), Shape(2, 16, 48)]
 
 
+def test_floats_keep_their_variant_and_dtype_chooses_among_them(log):
+    rows = " aScalePointer=0x1 aScaleMode=OUTER_VEC_32F bScaleMode=OUTER_VEC_32F"
+    path = log(trace() + trace(types=FP8) + trace(types=FP8, settings=rows))
+    fp8 = [Shape(8, 64, 32, "float8_e4m3fn", "bfloat16", v) for v in ("", "row_scales")]
+    assert read_shapes(path) == [Shape(8, 64, 32), *fp8]
+    assert read_shapes(path, dtype="float8_e4m3fn") == fp8
+
+
 def test_a_call_counts_once_and_keeps_its_dtype(log):
     api = f"{PREFIX}[Api][cublasLtMatmul] A=0X10 Adesc=0X1 B=0X20 Bdesc=0X2\n"
     call = trace(types=("16F", "16F"), settings=" epilogue=EPILOGUE_BIAS biasPointer=0x40")
@@ -54,7 +63,10 @@ def test_a_call_counts_once_and_keeps_its_dtype(log):
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        (trace(types=("16BF", "16BF")), "dtype bfloat16 to bfloat16"),
+        (trace(types=("32F", "32F")), "dtype float32 to float32"),
+        (trace(types=FP8, settings=" aScaleMode=OUTER_VEC_32F"), "a scale for each row of one"),
+        (trace(types=FP8, settings=" fastAccumulationMode=1"), "fastAccumulationMode"),
+        (trace(types=FP8, settings=" epilogue=EPILOGUE_BIAS biasDataType=R_32F"), "a float32 bias"),
         (trace(types=("8I", "8I")), "dtype int8 to int8"),
         (trace(n=64).replace(" transa=OP_T", ""), "layout NN"),
         (trace(m=64, settings=" transb=OP_T"), "layout TT"),

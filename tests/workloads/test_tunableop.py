@@ -5,11 +5,12 @@ import pytest
 from lttune.errors import FileError
 from lttune.problem import Shape
 from lttune.table import Table
-from lttune.workloads.calls import TUNABLE, Call
+from lttune.workloads.calls import Call
 from lttune.workloads.shape_files import read_shapes
 from lttune.workloads.tunableop import tunableop_calls
 
 PLAIN = "GemmTunableOp_Half_TN,tn_32_8_64_ld_64_64_32"
+HALF = "float16", "float16"
 BIASED = "GemmAndBiasTunableOp_Half_TN,tn_48_1_16_ld_16_16_48"
 
 
@@ -35,14 +36,11 @@ def test_a_row_becomes_a_call_with_m_and_n_swapped(row, changes):
     assert tunableop_calls(Table([row], ",", [])) == [expected]
 
 
-def test_float_calls_are_refused_until_the_table_has_their_dtype(tmp_path, monkeypatch):
+def test_calls_become_shapes_with_their_bias(tmp_path):
     path = tmp_path / "untuned.csv"
     path.write_text("\n".join(["Validator,PT_VERSION,2.8.0", PLAIN, BIASED, BIASED]))
-    with pytest.raises(FileError, match="2 with dtype float16 to float16"):
-        read_shapes(path)
-    monkeypatch.setitem(TUNABLE, ("float16", "float16"), frozenset({"bias"}))
-    assert read_shapes(path) == [Shape(8, 64, 32, "float16"), Shape(1, 16, 48, "float16")]
-    assert read_shapes(path, [2]) == [Shape(2, 64, 32, "float16"), Shape(2, 16, 48, "float16")]
+    assert read_shapes(path) == [Shape(8, 64, 32, *HALF), Shape(1, 16, 48, *HALF, "bias")]
+    assert read_shapes(path, [2]) == [Shape(2, 64, 32, *HALF), Shape(2, 16, 48, *HALF, "bias")]
 
 
 @pytest.mark.parametrize("above", ["", "Validator,PT_VERSION,2.8.0\n"])
@@ -64,5 +62,4 @@ def test_a_damaged_first_row_is_no_title(tmp_path, above, row):
 def test_a_title_is_still_skipped(tmp_path, title, delimiter):
     path = tmp_path / "untuned.csv"
     path.write_text(f"{title}\n\n{BIASED.replace(',', delimiter)}\n")
-    with pytest.raises(FileError, match="as it ran: 1 with dtype float16"):
-        read_shapes(path)
+    assert read_shapes(path) == [Shape(1, 16, 48, *HALF, "bias")]
