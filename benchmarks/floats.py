@@ -3,11 +3,14 @@
 python -m benchmarks.floats [FORM]... [--trials FILE]
 
 The best of the eight is chosen in a race of its own, and then races the other two afresh.
+The clock can drop in the middle of a race, and each side's median then falls on either side of the
+drop by chance. So speed-ups are medians of ratios within rounds; `unpaired` is the other kind.
 """
 
 import argparse
 import itertools
 import math
+import operator
 import statistics
 from datetime import datetime
 from functools import partial
@@ -26,7 +29,7 @@ FORMS = {
     "fp8": {"dtype": "fp8"},
     "fp8-rows-bias": {"dtype": "fp8", "scales": "row", "bias": True},
 }
-ROUNDS, PICKING_ROUNDS = 31, 5
+ROUNDS, PICKING_ROUNDS = 41, 5
 
 
 def race_problem(problem, cache):
@@ -63,7 +66,13 @@ def race_problem(problem, cache):
         "heuristic": picks[0],
         "best_of_eight": picks[min(times, key=times.get)],
     }
-    return harness.race(sides, weights, ROUNDS)
+    rounds = harness.race_rounds(sides, weights, ROUNDS)
+    ours = statistics.median(rounds["lttune"])
+    paired = {
+        name: ours * statistics.median(map(operator.truediv, times, rounds["lttune"]))
+        for name, times in rounds.items()
+    }
+    return paired | {"heuristic_unpaired": statistics.median(rounds["heuristic"])}
 
 
 def run_form(name, trials):
@@ -77,10 +86,13 @@ def run_form(name, trials):
     results = {}
     for entry, spent in zip(entries[1:], seconds, strict=True):
         shape = entry.problem[:3]
-        results[shape] = race_problem(entry.problem, cache) | {"tuning_s": spent}
+        results[shape] = race_problem(entry.problem, cache) | {
+            "cached_gain": entry.speedup,
+            "tuning_s": spent,
+        }
         harness.print_row(shape, results[shape], with_header=len(results) == 1)
     print(f"{name}: {statistics.mean(seconds):.2f} s a shape, {max(seconds):.2f} s at most")
-    for peer in ("heuristic", "best_of_eight"):
+    for peer in ("heuristic", "heuristic_unpaired", "best_of_eight"):
         harness.print_speedup(results, "lttune", peer)
 
 

@@ -100,8 +100,8 @@ def _time_us(graph):
     return 1e3 * cupy.cuda.get_elapsed_time(start, stop)
 
 
-def race(sides, weights, rounds=_ROUNDS):
-    """Microseconds a call, by the name of each side."""
+def race_rounds(sides, weights, rounds):
+    """Microseconds a call in each round, by the name of each side."""
     cupy.cuda.Device().synchronize()
     with stream():
         for side in sides.values():
@@ -113,6 +113,11 @@ def race(sides, weights, rounds=_ROUNDS):
         for _ in range(rounds):
             for name in random.sample(list(sides), len(sides)):
                 times[name].append(_time_us(graphs[name]) / (laps * len(weights)))
+    return times
+
+
+def race(sides, weights, rounds=_ROUNDS):
+    times = race_rounds(sides, weights, rounds)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 

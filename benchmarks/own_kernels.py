@@ -3,6 +3,8 @@
 python -m benchmarks.own_kernels
 """
 
+from functools import partial
+
 import cupy
 import torch
 
@@ -25,27 +27,25 @@ def encode(tokens, wte, wpe):
 
 
 def race_encoder(dtype):
-    kernel, (b, t, c, v) = (
-        encoder.tuned_encoder(dtype),
-        (encoder.B, encoder.T, encoder.C, encoder.V),
-    )
+    b, t, c, v = encoder.B, encoder.T, encoder.C, encoder.V
     torch_dtype = getattr(torch, dtype.__name__)
     wte, wpe = (torch.randn(rows, c, dtype=torch_dtype, device="cuda") for rows in (v, t))
     sets = [torch.randint(v, (b, t), dtype=torch.int32, device="cuda") for _ in range(SETS)]
 
-    def ours(tokens, wte, wpe):
+    def ours(kernel, tokens, wte, wpe):
         out = wte.new_empty(b, t, c)
         kernel(out, tokens, wte, wpe, b * t)
         return out
 
     functions = {
-        "lttune": ours,
+        "lttune": partial(ours, encoder.tuned_encoder(dtype)),
+        "without dependent launch": partial(ours, encoder.tuned_encoder(dtype, dependent=False)),
         "eager": encode,
         "eager embedding": lambda tokens, wte, wpe: torch.embedding(wte, tokens) + wpe,
         "compiled": torch.compile(encode, dynamic=False),
     }
     assert all(
-        torch.equal(f(sets[0], wte, wpe), ours(sets[0], wte, wpe)) for f in functions.values()
+        torch.equal(f(sets[0], wte, wpe), encode(sets[0], wte, wpe)) for f in functions.values()
     )
     sides = {name: lambda f=f: [f(s, wte, wpe) for s in sets] for name, f in functions.items()}
     print_race(f"encoder, {dtype.__name__}", race_graphs(sides, rounds=41), SETS)

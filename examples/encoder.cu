@@ -10,25 +10,20 @@ struct alignas(kWidth * sizeof(FLOAT)) Piece {
   FLOAT values[kWidth];
 };
 
-__device__ void add(Piece* out, const Piece* word, const Piece position) {
-  Piece sum;
-  uint4* const bits = reinterpret_cast<uint4*>(&sum);
-  // Streaming loads and stores leave the caches to wpe, which alone is used again.
-  if (SHARE == 2) *bits = __ldcs(reinterpret_cast<const uint4*>(word));
-  if (SHARE != 2) sum = *word;
-  for (int i = 0; i < kWidth; ++i) sum.values[i] = float(sum.values[i]) + float(position.values[i]);
-  if (SHARE == 2) __stcs(reinterpret_cast<uint4*>(out), *bits);
-  if (SHARE != 2) *out = sum;
-}
-
 extern "C" __global__ void __launch_bounds__(BLOCK)
-    encode(Piece* __restrict__ out, const int* __restrict__ tokens, const Piece* __restrict__ wte,
-           const Piece* __restrict__ wpe, unsigned rows) {
+    encode(Piece* out, const int* tokens, const Piece* wte, const Piece* wpe, unsigned rows) {
   const unsigned thread = blockIdx.x * BLOCK + threadIdx.x, row = SHARE ? thread / kPieces : thread;
+#if __CUDA_ARCH__ >= 900
+  // A dependent kernel starts early, and must wait here for the one before it.
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
   if (row >= rows) return;
-  for (unsigned i = 0; i < (SHARE ? 1 : kPieces); ++i) {
-    const unsigned at = SHARE ? thread % kPieces : i;
-    add(out + size_t{row} * kPieces + at, wte + size_t(tokens[row]) * kPieces + at,
-        wpe[row % T * kPieces + at]);
+  const Piece* const word = wte + size_t(tokens[row]) * kPieces;
+  for (unsigned turn = 0; turn < (SHARE ? 1 : kPieces); ++turn) {
+    const unsigned at = SHARE ? thread % kPieces : turn;
+    Piece sum = wpe[row % T * kPieces + at];
+    const Piece part = word[at];
+    for (int i = 0; i < kWidth; ++i) sum.values[i] = float(sum.values[i]) + float(part.values[i]);
+    out[size_t{row} * kPieces + at] = sum;
   }
 }

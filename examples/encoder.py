@@ -20,14 +20,14 @@ def launch(params, out, tokens, wte, wpe, rows):
     return math.ceil(rows * threads_per_row / params["BLOCK"]), params["BLOCK"]
 
 
-def tuned_encoder(dtype):
+def tuned_encoder(dtype, dependent=True):
     random = numpy.random.default_rng(0)
     tokens = random.integers(V, size=(B, T), dtype="int32")
     wte, wpe = (random.standard_normal((rows, C), "float32").astype(dtype) for rows in (V, T))
     expected = wte[tokens] + wpe
 
     source = f"#define FLOAT {C_TYPES[dtype]}\nconstexpr unsigned T = {T}, C = {C};\n{SOURCE}"
-    encoder = lttune.Kernel(source, "encode", SPACE, launch)
+    encoder = lttune.Kernel(source, "encode", SPACE, launch, dependent=dependent)
     out = cupy.empty((B, T, C), dtype)
     arguments = out, *map(cupy.array, (tokens, wte, wpe)), B * T
     moved = 2 * expected.nbytes + wpe.nbytes

@@ -91,7 +91,7 @@ def checked_form(dtype: Any, out_dtype: str = "", variant: str = "") -> tuple[st
     else:
         _among("dtype", dtype, GEMM_DTYPES, " for a dense GEMM")
         if dtype == "int8":
-            if any(Terms.of(variant)):
+            if variant and variant == str(Terms.of(variant)):
                 raise ArgumentError("bias and scales need a float dtype; int8 rows serve any")
             return dtype, "", ""
         terms = [Terms(bias, rows) for rows in (False, dtype == FP8) for bias in (False, True)]

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -100,14 +100,22 @@ class Kernel:
 
     Every combination of the values in `space` is a variant. `launch(params, *arguments)` returns
     its (grid, block) or (grid, block, shared bytes), or None if it cannot take these arguments.
+    From sm_90 on, a `dependent` kernel may start before the one ahead of it has ended, so it must
+    run griddepcontrol.wait before it touches memory.
     """
 
     def __init__(
-        self, source: str, name: str, space: Mapping[str, Iterable[int]], launch: Callable[..., Any]
+        self,
+        source: str,
+        name: str,
+        space: Mapping[str, Iterable[int]],
+        launch: Callable[..., Any],
+        *,
+        dependent: bool = False,
     ) -> None:
         if not isinstance(source, str) or not callable(launch):
             raise ArgumentError("source must be the text of the kernel, and launch a function")
-        self._kernel = UserKernel(source, _identifier("name", name), launch)
+        self._kernel = UserKernel(source, _identifier("name", name), launch, bool(dependent))
         self._variants = _grid(name, space)
         self._digest = hashlib.sha256(source.encode()).hexdigest()
         self._tuned: Cache | None = None
@@ -131,6 +139,15 @@ class Kernel:
         given, kernel = UserArguments(arguments), self._kernel
         if not isinstance(reference, Mapping) or not reference:
             raise ArgumentError("reference must map each output's place to its right values")
+        amounts = {
+            "bytes_moved": bytes_moved,
+            "operations": operations,
+            "rtol": rtol or 0,
+            "atol": atol,
+        }
+        for name, amount in amounts.items():
+            if not isinstance(amount, Real) or not 0 <= float(amount) < math.inf:
+                raise ArgumentError(f"{name} must be a number of zero or more, not {amount!r}")
         outputs = [checked_output(given, *item, rtol, atol) for item in reference.items()]
         file = CacheFile(Path(path)) if path else None
         if file:
@@ -139,10 +156,8 @@ class Kernel:
         if not plans:
             raise ArgumentError("launch returned None for every variant")
 
-        trial, problem = (
-            Trial(kernel, plans, given, outputs),
-            given.problem(kernel.name, self._digest),
-        )
+        trial = Trial(kernel, plans, given, outputs, bytes_moved)
+        problem = given.problem(kernel.name, self._digest)
         with driver.get_gpu(given.device).active():
             driver.call("cuCtxSynchronize")  # The tuner has a stream of its own.
             backend = LiveBackend(Settings(0, bool(warm), exhaustive=True), lambda _: trial)

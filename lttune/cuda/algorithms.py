@@ -20,6 +20,7 @@ DATA_TYPES = {
     "float32": DataType.R_32F,
     FP8: DataType.R_8F_E4M3,
 }
+ALL_REDUCTIONS = sum(Reduction)
 _MAX_IDS = 256
 
 _ATTRIBUTES: dict[str, tuple[Config, type[c_int32 | c_uint16]]] = {
@@ -55,7 +56,7 @@ class Types(NamedTuple):
     @property
     def reductions(self) -> int:
         """A mask of the schemes that lose no precision. Two of them add in the output's dtype."""
-        return sum(Reduction) if self.dtype == "int8" else Reduction.COMPUTE_TYPE
+        return ALL_REDUCTIONS if self.dtype == "int8" else Reduction.COMPUTE_TYPE.value
 
 
 INT8 = Types()

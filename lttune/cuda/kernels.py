@@ -19,7 +19,7 @@ from lttune.cuda.nvrtc import Build
 FIRST_ARCH_WITH_CLUSTERS = 90
 
 # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their count.
-_CONFIG = struct.Struct("7I4xQQI4x")
+LAUNCH_CONFIG = struct.Struct("7I4xQQI4x")
 # CUlaunchAttribute: an id, and a union of 64 bytes.
 _ATTRIBUTE = struct.Struct("I4x3I52x")
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
@@ -38,6 +38,11 @@ def function(gpu: Gpu, build: Build, name: str) -> c_void_p:
         dynamic = gpu.shared_bytes - driver.query("cuFuncGetAttribute", _SHARED_SIZE_BYTES, loaded)
         driver.call("cuFuncSetAttribute", loaded, _MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
     return loaded
+
+
+def dependent_attributes(gpu: Gpu, dependent: bool) -> list[bytes]:
+    is_on = dependent and gpu.arch >= FIRST_ARCH_WITH_CLUSTERS
+    return [_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * is_on
 
 
 class Kernel:
@@ -64,15 +69,16 @@ class Kernel:
         self._attributes = []
         if cluster > 1:
             self._attributes.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1))
-        if dependent and gpu.arch >= FIRST_ARCH_WITH_CLUSTERS:
-            self._attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
+        self._attributes += dependent_attributes(gpu, dependent)
 
     def resident_clusters(self) -> int:
         """How many clusters the GPU runs at once. They cannot span its groups of SMs."""
         attribute = ctypes.create_string_buffer(
             _ATTRIBUTE.pack(_CLUSTER_DIMENSION, self._cluster, 1, 1)
         )
-        config = _CONFIG.pack(self._cluster, 1, 1, *self._block, 0, ctypes.addressof(attribute), 1)
+        config = LAUNCH_CONFIG.pack(
+            self._cluster, 1, 1, *self._block, 0, ctypes.addressof(attribute), 1
+        )
         count = c_int()
         arguments = byref(count), self._function, config
         driver.call("cuOccupancyMaxActiveClusters", *arguments, about=self._build)
@@ -86,7 +92,7 @@ class Kernel:
         @lru_cache(maxsize=64)
         def config(stream: int) -> bytes:
             listed = ctypes.addressof(attributes), len(self._attributes)
-            return _CONFIG.pack(blocks, 1, 1, *self._block, stream, *listed)
+            return LAUNCH_CONFIG.pack(blocks, 1, 1, *self._block, stream, *listed)
 
         def launch(stream: int, argument: bytes) -> None:
             if status := launch_kernel(config(stream), function, byref(c_char_p(argument)), None):

@@ -11,14 +11,13 @@ from ctypes import byref, c_float, c_int, c_int32, c_uint32, c_uint64, c_void_p,
 from dataclasses import dataclass
 
 from lttune.cuda import algorithms, cublaslt
-from lttune.cuda.algorithms import INT8, Types
+from lttune.cuda.algorithms import ALL_REDUCTIONS, INT8, Types
 from lttune.cuda.cublaslt import (
     Algo,
     DescAttribute,
     EpilogueKind,
     HeuristicResult,
     Preference,
-    Reduction,
     ScaleMode,
     Transpose,
 )
@@ -110,6 +109,7 @@ class Matmul:
         # The addresses of scales and bias are part of a descriptor, so launches take turns on one.
         launched = Descriptors(geometry) if self._descriptors.pointers else self._descriptors
         self._for_launches = launched, threading.Lock()
+        self._lossy_reductions = ALL_REDUCTIONS & ~geometry.types.reductions
 
     def fit(self, plan: LtPlan) -> Fit | None:
         """Ask the library whether `plan` can run here. It does not know the addresses; we do."""
@@ -118,7 +118,7 @@ class Matmul:
         needs = algorithms.capabilities(self._gpu, plan.algo_id, has.types)
         if (
             not self._descriptors.is_supported
-            or plan.reduction & ~has.types.reductions & sum(Reduction)
+            or plan.reduction & self._lossy_reductions
             or algo is None
             or needs is None
             or needs.input_alignment_bytes > has.input_alignment_bytes
@@ -132,7 +132,7 @@ class Matmul:
         return Fit(result.workspaceSize, max(0, result.wavesCount))
 
     def heuristic_algos(
-        self, workspace_bytes: int, count: int, reductions: int = sum(Reduction)
+        self, workspace_bytes: int, count: int, reductions: int = ALL_REDUCTIONS
     ) -> list[Algo]:
         """The library's own picks, its favourite first. `reductions` is a mask of schemes."""
         g = self._geometry

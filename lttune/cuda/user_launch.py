@@ -56,9 +56,12 @@ def launch_sizes(answer: Any) -> list[int]:
 
 
 class UserFunction:
-    def __init__(self, gpu: Gpu, build: Build) -> None:
+    def __init__(self, gpu: Gpu, build: Build, dependent: bool) -> None:
         self._build, self._function = build, kernels.function(gpu, build, build.source)
         self._sizes = _parameter_sizes(self._function)
+        attributes = kernels.dependent_attributes(gpu, dependent)
+        self._attributes = ctypes.create_string_buffer(b"".join(attributes))
+        self._attribute_count = len(attributes)
 
     def launch(self, stream: int, sizes: Sequence[int], values: Sequence[Any]) -> None:
         if len(values) != len(self._sizes):
@@ -66,8 +69,8 @@ class UserFunction:
             raise ArgumentError(f"{self._build.source} takes {counts}")
         arguments = (c_char_p * len(values))(*map(packed, itertools.count(), values, self._sizes))
         if all(sizes[:3]):
+            attributes = ctypes.addressof(self._attributes), self._attribute_count
+            config = kernels.LAUNCH_CONFIG.pack(*sizes, stream, *attributes)
             driver.call(
-                "cuLaunchKernel",
-                *(self._function, *sizes, ctypes.c_void_p(stream), arguments, None),
-                about=self._build,
+                "cuLaunchKernelEx", config, self._function, arguments, None, about=self._build
             )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.cuda.driver import Gpu
@@ -14,7 +15,7 @@ from lttune.ops import float_space, lt_plans
 from lttune.ops.call import Addresses, Bound, Call, pack_addresses
 from lttune.ops.fused_kernel import bind_plain
 from lttune.ops.gemm_rig import FloatRig
-from lttune.ops.operation import Budget, Goal
+from lttune.ops.operation import POWER_SWAY, Budget, Goal
 from lttune.ops.space import Space
 from lttune.plan import KernelPlan, LtPlan, Plan
 from lttune.problem import FP8, HALF_DTYPES, Problem, Shape
@@ -24,6 +25,8 @@ PLAIN = KernelPlan.of("plain", tile_m=_TILE, tile_n=_TILE)
 # About a hundred plans. The library takes 5 ms to load each kernel that it has not run yet, and
 # six times as many plans gain under 0.3%.
 _GOAL = Goal(budget=Budget(ms=14, launches=60))
+# From this M on, even a short float GEMM meets the power limit when it is run again and again.
+_POWER_LIMITED_M, _POWER_LIMITED_GOAL = 256, replace(_GOAL, min_gain=POWER_SWAY)
 
 
 def plain_build(call: Call) -> Build:
@@ -57,7 +60,7 @@ class FloatGemm:
         return Problem(shape.m, shape.k, shape.n, self.name, *form)
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
-        return dict.fromkeys(problems, (_GOAL,))
+        return {p: (_GOAL if p.m < _POWER_LIMITED_M else _POWER_LIMITED_GOAL,) for p in problems}
 
     def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
         if isinstance(plan, LtPlan):

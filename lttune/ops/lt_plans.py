@@ -40,6 +40,10 @@ def _matmul(gpu: Gpu, geometry: Geometry) -> Matmul:
     return Matmul(gpu, geometry)
 
 
+# A search binds each plan just after checking it.
+_fit = lru_cache(maxsize=4096)(Matmul.fit)
+
+
 def _ignores(gpu: Gpu, types: Types, family: Family, axis: Axis) -> bool:
     """Older algorithms accept any cluster or inner shape, and run the same kernel regardless.
 
@@ -97,18 +101,19 @@ def heuristic(gpu: Gpu, call: Call, workspace_bytes: int, count: int) -> list[Lt
 
 
 def fit(gpu: Gpu, call: Call, plan: LtPlan) -> Fit | None:
-    return _matmul(gpu, call.geometry).fit(plan) if call.rows_do_not_overlap else None
+    return _fit(_matmul(gpu, call.geometry), plan) if call.rows_do_not_overlap else None
 
 
 def checker(
     gpu: Gpu, call: Call, workspace_bytes: int, picks: Sequence[Plan]
 ) -> Callable[[Plan], Fit | None]:
     """A space's check. `picks` are admitted even if they seem useless, or are our kernels."""
+    matmul = _matmul(gpu, call.geometry)
 
     def check(plan: Plan) -> Fit | None:
         if not isinstance(plan, LtPlan):
             return Fit() if plan in picks else None
-        needs = fit(gpu, call, plan)
+        needs = _fit(matmul, plan)
         if needs is None or needs.workspace_bytes > workspace_bytes:
             return None
         is_useful = plan.split_k <= 1 or needs.waves <= MAX_SPLIT_WAVES

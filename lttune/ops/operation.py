@@ -13,6 +13,10 @@ from lttune.ops.space import Space
 from lttune.plan import Plan
 from lttune.problem import Problem, Shape
 
+# At the power limit, how long the card has been under load moves one plan against another by this
+# much. So a smaller lead in one race may be a loss in a model.
+POWER_SWAY = 0.03
+
 _Call = TypeVar("_Call")
 _TakenCall = TypeVar("_TakenCall", contravariant=True)
 

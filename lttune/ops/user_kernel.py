@@ -18,6 +18,7 @@ class UserKernel:
     source: str
     name: str
     launch: Callable[..., Any]
+    dependent: bool
     needs_exact_row = True
 
     def build(self, plan: KernelPlan) -> nvrtc.Build:
@@ -33,7 +34,7 @@ class UserKernel:
         """Its launch takes the arguments as they were given, and their values."""
         if not isinstance(plan, KernelPlan):
             return None
-        function = UserFunction(gpu, self.build(plan))
+        function = UserFunction(gpu, self.build(plan), self.dependent)
 
         def launch(stream: int, arguments: tuple[Sequence[Any], Sequence[Any]], _: int) -> None:
             if (answer := self.launch(plan.settings, *arguments[0])) is None:

@@ -24,7 +24,7 @@ from lttune.problem import Problem
 # The relative tolerance of each float dtype, unless the user gives one. Other dtypes must be equal.
 RTOL = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 1e-12}
 # A burst has fewer launches than this, and starts with an empty L2.
-_MAX_COPIES = 32
+_MAX_COPIES, _MAX_COPIED_BYTES = 32, 2**31
 
 
 class Output(NamedTuple):
@@ -63,6 +63,7 @@ class Trial:
     variants: Sequence[KernelPlan]
     arguments: UserArguments
     outputs: Sequence[Output]
+    bytes_moved: float  # 0 if unknown.
 
     def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
         # A variant that does not compile fails again at its launch, where its reason is kept.
@@ -85,7 +86,9 @@ class _Rig:
     ) -> None:
         self._trial, self._bench, self._problem = trial, bench, problem
         sizes_bytes = {at: int(array.nbytes) for at, array in trial.arguments.arrays.items()}
-        copies = min(_MAX_COPIES, bench.cold_copies(max(1, sum(sizes_bytes.values()))))
+        all_bytes = max(1, sum(sizes_bytes.values()))
+        needed = bench.cold_copies(max(1, int(trial.bytes_moved) or all_bytes))
+        copies = min(needed, _MAX_COPIES, 1 + _MAX_COPIED_BYTES // all_bytes)
         self._turns = [trial.arguments.values]
         self._turns += [
             self._copy(turn, sizes_bytes) for turn in range(1, copies) if not settings.warm

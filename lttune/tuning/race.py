@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lttune.ops.operation import POWER_SWAY
 from lttune.plan import Plan
 from lttune.tuning.backend import Launches, Track
 
@@ -15,9 +16,8 @@ HEAT_ROUNDS = 3
 _FINAL_ROUNDS, _MAX_FINAL_ROUNDS = 7, 21
 # The default stays unless it loses by this much, and by this many standard errors.
 _MIN_GAIN, _STANDARD_ERRORS = 0.005, 2
-# Launches of this length meet the power limit. How long the card has been under load then moves
-# one plan against another by this much, so a smaller lead in one race may be a loss in a model.
-_POWER_LIMITED_MS, POWER_SWAY = 0.05, 0.03
+# Launches of this length meet the power limit.
+_POWER_LIMITED_MS = 0.05
 # Another process's turns on the GPU make some bursts this many times longer than the rest, which
 # is more than the power limit does. A race is disturbed if over this share of them are.
 _DELAYED, _DELAYED_SHARE = 1.75, 0.1

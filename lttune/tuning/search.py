@@ -104,18 +104,20 @@ class AdaptiveSearch:
                     break
         return fastest.values()
 
-    def _judge(self, lead_ms: float) -> Callable[[_Move], float]:
-        """A move's expected loss against the goal's best plan, which may trail the best of all."""
+    def _ranked(self, moves: Sequence[_Move], lead_ms: float) -> tuple[list[_Move], int]:
+        """The moves, the most promising last, and how many of the first are expected to lose much.
+
+        Losses are against the goal's best plan, which may trail the best of all.
+        """
         handicap, lead = math.log(lead_ms / self._screening.best_ms), math.log(lead_ms)
         own_loss = cache(lambda feature: max(0, self._expected_loss(feature) - handicap))
-
-        def loss(move: _Move) -> float:
-            feature, parent, log_parent_ms, most = move
-            own = own_loss(feature)
-            inherited = 0 if parent is None else _INHERITED * (log_parent_ms - lead)
-            return inherited + (own if own < most else most)
-
-        return loss
+        losses = [
+            (0 if parent is None else _INHERITED * (log_parent_ms - lead))
+            + (own if (own := own_loss(feature)) < most else most)
+            for feature, parent, log_parent_ms, most in moves
+        ]
+        order = sorted(range(len(moves)), key=losses.__getitem__, reverse=True)
+        return list(map(moves.__getitem__, order)), sum(loss >= _LOSS_LIMIT for loss in losses)
 
     def _moves_from(self, parent: Plan) -> Iterator[_Move]:
         family, log_ms = self._families[parent.family], math.log(self._screening.times[parent])
@@ -174,10 +176,9 @@ class AdaptiveSearch:
                 expanded.add(parent)
                 moves += self._moves_from(parent)
             lead_ms = screening.times[parents[0]] if parents else screening.best_ms
-            expected_loss = self._judge(lead_ms)
-            moves.sort(key=expected_loss, reverse=True)
+            moves, hopeless = self._ranked(moves, lead_ms)
             batch: dict[Plan, None] = {}
-            while moves and len(batch) < _BATCH and expected_loss(moves[-1]) < _LOSS_LIMIT:
+            while len(moves) > hopeless and len(batch) < _BATCH:
                 if (plan := self._made(moves.pop())) and is_open(plan):
                     batch[plan] = None
             if not batch:

@@ -1,9 +1,11 @@
 """Tuning one problem: screen, race, check. Nothing here knows any one operation."""
 
+import gc
 import itertools
 import statistics
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
@@ -32,6 +34,18 @@ def _rounded(value: float) -> float:
     return float(f"{value:.5g}")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A search makes many small objects and few cycles. Looking for those takes 5% of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Tuned(NamedTuple):
     entries: list[Entry]  # One for each goal that some plan meets. The first goal always is.
     lesson: Lesson
@@ -57,7 +71,7 @@ class Tuner:
 
     def tune(self, problem: Problem, goals: Sequence[Goal], known: Sequence[Plan] = ()) -> Tuned:
         """`known` are plans to try besides those that experience suggests."""
-        with self._backend.open(problem) as track:
+        with _collector_paused(), self._backend.open(problem) as track:
             screening, admissions = Screening(track), [self._admission(goal) for goal in goals]
             search = AdaptiveSearch(track.space, screening, self._experience.losses(problem))
             if self._exhaustive:

@@ -10,6 +10,7 @@ from lttune.cache.selection import belongs, nearest_machine
 from lttune.errors import ArgumentError, TuningError
 from lttune.forms import checked_form
 from lttune.ops import operation_of, problems_of
+from lttune.ops.operation import POWER_SWAY
 from lttune.plan import Plan
 from lttune.problem import CONSTANT_WEIGHTS, DEQUANT_DTYPES, Problem, Shape
 from lttune.tuning import race, schedule
@@ -54,7 +55,7 @@ def _slowdown(track: Track, screening: Screening, plan: Plan) -> float | None:
     launches = race.burst(screening.best_ms)
     for _ in range(_RACES):
         gain, margin = race.run_final(track, [plan], default, launches).gain(plan, default)
-        if -gain <= max(race.POWER_SWAY, margin):
+        if -gain <= max(POWER_SWAY, margin):
             return None
         losses.append(-gain)
     return 1 + min(losses)

@@ -68,3 +68,12 @@ def test_the_closest_epilogue_serves(asked, served):
     kinds = dequant("float16"), dequant("bfloat16"), dequant("bfloat16", "constant_weights")
     cache = Cache(entry(kind=kind) for kind in kinds)
     assert select(cache, Problem(1, 512, 1024, *asked), H100) == entry(kind=served)
+
+
+def test_an_exact_row_has_the_problems_output_and_variant():
+    row = entry(kind=("gemm", "float16", "float16", "bias"))
+    asked, cache = row.problem._replace(m=1), Cache([row])
+    assert select(cache, asked, H100, exact=True) == row
+    for other in asked._replace(variant=""), asked._replace(out_dtype="float32"):
+        assert select(cache, other, H100) == row
+        assert select(cache, other, H100, exact=True) is None

@@ -86,8 +86,8 @@ assert torch.equal(sums.double(), layer.weight.double() @ layer.weight.double().
 def test_a_programs_first_calls_can_be_captured_and_are_recorded(torch, tmp_path):
     run_python("-c", FIRST_CALLS_IN_A_GRAPH, folder=tmp_path, LTTUNE_RECORD="met.csv")
     assert (tmp_path / "met.csv").read_text().splitlines()[1:] == [
-        "37,256,128,int8,gemm_dequant,no,2",
-        "128,256,128,int8,gemm,no,1",
+        "37,256,128,int8,gemm_dequant,no,2,,",
+        "128,256,128,int8,gemm,no,1,,",
     ]
 
 

@@ -42,7 +42,7 @@ def test_only_right_variants_are_timed(arguments):
     assert {key for key, v in found.items() if v.time_ms} == {(0, 32), (0, 256)}
     assert "does not build" in found[1, 32].failure
     assert found[2, 32].failure == found[3, 32].failure == "argument 0 differs from its reference"
-    assert "cuLaunchKernel failed" in found[0, 2048].failure
+    assert "cuLaunchKernelEx failed" in found[0, 2048].failure
     winner = report.variants[0]
     assert winner.gb_per_s == pytest.approx(8 * len(X) / winner.time_ms / 1e6)
     assert "GB/s" in str(report).splitlines()[0]

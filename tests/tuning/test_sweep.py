@@ -178,3 +178,16 @@ def test_the_workspace_limit_picks_the_winner(tune, limit, best, for_paddle):
 def test_a_shape_that_was_not_recorded_is_a_wrong_call(tune):
     assert "such as M=2 K=1024 N=2048" in tune("--m=1,2", "--k=1024", "--n=2048", status=2).stderr
     assert not CACHE.exists()
+
+
+def test_float_dtypes_share_the_search_and_the_cache_but_not_paddles_file(tune):
+    floats = H100.with_name("h100-float-trials.csv.gz")
+    assert "Tuning 1 problems" in tune("--dtype=fp8", replay=floats).stderr
+    assert "1 more are already" in tune(replay=floats).stderr
+    cache = lttune.load("cache.csv")
+    assert len(cache) == 2
+    for dtype in ("bf16", "fp8"):
+        assert cache.lookup(60, 14336, 4096, dtype=dtype, variant="").speedup > 1.04
+        assert cache.lookup(60, 14336, 4096, dtype=dtype, variant="bias") is None
+    assert cache.lookup(60, 14336, 4096) is None
+    assert "needs int8" in tune("--paddle=paddle.csv", replay=floats, status=2).stderr
