@@ -15,7 +15,9 @@ from lttune.workloads.grids import check_count, paddle_ms
 from lttune.workloads.tunableop import is_tunableop_row, tunableop_calls
 
 _PADDLE_CELLS = 12
-_COLUMNS = ("M", "K", "N", "dtype", "outDtype", "variant", "op")
+# Each spelling of a heading, and the column that it names.
+_COLUMNS = {name: name for name in ("M", "K", "N", "dtype", "variant", "op")}
+_COLUMNS |= {f"out{gap}dtype": "outDtype" for gap in ("", " ", "_", "-")}
 _EXPECTED = (
     "a shapes file: it has no header row with the columns K and N, such as M,K,N, and is neither "
     "Paddle's cache, TunableOp's CSV nor a cuBLASLt log in a regular file"
@@ -45,7 +47,7 @@ def read_shapes(
 
 def _table_shapes(table: Table, path: Path, dtype: str, variant: str) -> list[Shape]:
     if _is_header(table.first_row):
-        at = {name: i for name in _COLUMNS if (i := table.position(name)) is not None}
+        at = {name: i for word, name in _COLUMNS.items() if (i := table.position(word)) is not None}
         if shapes := _listed(table.rows(), at, dtype, variant):
             return shapes
         raise FileError(f"{path} has a header but no shapes")

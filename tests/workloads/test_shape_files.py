@@ -84,3 +84,10 @@ def test_a_cache_is_a_shapes_file():
 def test_a_bad_file_gets_a_message_with_the_cause(read, text, message):
     with pytest.raises(FileError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("heading", ["outDtype", "Out Dtype", "out_dtype", "OUT-DTYPE"])
+def test_the_outputs_dtype_in_any_spelling(tmp_path, heading):
+    path = tmp_path / "shapes.csv"
+    path.write_text(f"M,K,N,dtype,{heading},Variant\n1,64,32,BF16,FP32,Bias\n")
+    assert read_shapes(path) == [Shape(1, 64, 32, "bfloat16", "float32", "bias")]
