@@ -94,6 +94,8 @@ def checked_form(dtype: Any, out_dtype: str = "", variant: str = "") -> tuple[st
             if variant and variant == str(Terms.of(variant)):
                 raise ArgumentError("bias and scales need a float dtype; int8 rows serve any")
             return dtype, "", ""
+        if Terms.of(variant).row_scales and dtype != FP8:
+            raise ArgumentError(f"scales for each row need the dtype fp8, not {dtype}")
         terms = [Terms(bias, rows) for rows in (False, dtype == FP8) for bias in (False, True)]
         _among("variant", variant, tuple(map(str, dict.fromkeys(terms))), f" or empty for {dtype}")
     outputs = (dtype, "float32") if dtype in HALF_DTYPES else DEQUANT_DTYPES

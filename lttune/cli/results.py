@@ -12,6 +12,7 @@ from lttune.cli.inspect import cache_path
 from lttune.cli.output import note, printable
 from lttune.problem import USER_KERNEL
 from lttune.report import differences
+from lttune.report.text import counted
 from lttune.tuning.live import LiveBackend
 from lttune.tuning.verification import Verification
 
@@ -29,10 +30,10 @@ def verify(file: str) -> None:
         raise click.ClickException(f"{file} has no rows")
     if sourceless := sum(entry.problem.op == USER_KERNEL for entry in entries):
         entries = [entry for entry in entries if entry.problem.op != USER_KERNEL]
-        unchecked = f"{sourceless} rows are of your own kernels, which only Kernel.tune can check"
+        own = f"{counted(sourceless, 'row')} of your own kernels, which only Kernel.tune can check"
         if not entries:
-            raise click.ClickException(f"all {unchecked}")
-        note(unchecked)
+            raise click.ClickException(f"{file} has nothing but {own}")
+        note(f"Left out {own}")
     check = Verification(entries, LiveBackend)
     others = len(entries) - len(check.rows)
     ignored = f"; {others} more serve other machines" if others else ""

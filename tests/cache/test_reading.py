@@ -12,7 +12,7 @@ from lttune.errors import CacheWarning, FileError
 from lttune.plan import KernelPlan, LtPlan
 from lttune.problem import Problem
 from lttune.resources import data_folder
-from tests.cache.samples import FORMAT_1, PADDLE_TEXT, read_rows, write_rows
+from tests.cache.samples import FORMAT_1, OPERATIONS, PADDLE_TEXT, read_rows, write_rows
 
 
 def with_cell(column, cell, row=1):
@@ -43,6 +43,20 @@ def test_format_1_opens_whole():
     )
     assert entries[6].plan == KernelPlan.of("decode", depth=2, tile_m=8, tile_n=16, warps=8)
     assert (entries[6].problem.out_dtype, entries[6].time_ms) == ("bfloat16", 0.002432)
+
+
+def test_format_1_holds_the_other_operations():
+    entries = read(OPERATIONS).entries
+    assert [entry.problem[3:] for entry in entries] == [
+        ("gemm", "bfloat16", "bfloat16", ""),
+        ("gemm", "float8_e4m3fn", "bfloat16", ""),
+        ("gather_gemm_scatter", "float16", "float16", "groups27"),
+        ("gather_gemm_scatter", "int8", "bfloat16", "experts128"),
+        ("kernel", "float32", "float32", "encode_0123456789abcdef"),
+    ]
+    assert entries[1].plan == LtPlan(66, tile=12, split_k=1, stages=36, cluster_shape=3)
+    assert entries[4].plan == KernelPlan.of("encode", BLOCK=256, SHARE=2)
+    assert entries[4].default_time_ms is None
 
 
 def test_the_shipped_cache_is_measured_and_covers_its_model():

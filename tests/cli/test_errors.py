@@ -19,7 +19,7 @@ def files():
         ("shapes --dtype int4", 2, "'int4' is not one of int8, bf16"),
         ("shapes --dtype fp32", 2, "for a dense GEMM"),
         ("shapes --bias", 2, "need a float dtype"),
-        ("shapes --dtype bf16 --scales row", 2, "variant must be bias or empty"),
+        ("shapes --dtype bf16 --scales row", 2, "each row need the dtype fp8"),
         ("shapes --groups 27", 2, "dtype must be bfloat16"),
         ("shapes --experts 0", 2, "experts must be from 1 to 4096"),
         ("shapes --experts 5000", 2, "over the limit of 4096"),

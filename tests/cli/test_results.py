@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from lttune import load
 from lttune.cache.entry import Role
 from lttune.plan import KernelPlan, LtPlan
-from tests.cache.samples import A100, LATE, entry, read_rows, write_cache, write_rows
+from tests.cache.samples import A100, LATE, OPERATIONS, entry, read_rows, write_cache, write_rows
 
 
 def caches(a, b):
@@ -28,6 +29,29 @@ def test_a_report_replaces_an_earlier_one(run):
     assert Path("r.html").read_text("utf-8").count("<img") == 2
     run("report paddle.csv -o r.html")
     assert "The file names no GPU" in Path("r.html").read_text("utf-8")
+
+
+def test_every_operation_is_shown_plotted_merged_and_retuned(run):
+    run(f"merge {shlex.quote(str(OPERATIONS))} fleet.csv -o all.csv")
+    assert set(load("all.csv")) == {*load(OPERATIONS), *load("fleet.csv")}
+    assert "8 1 786432 - 10.0 1.0% - - lttune encode: BLOCK=256 SHARE=2" in lines(
+        run("show all.csv")
+    )
+    assert "5 only in A" in run("diff all.csv fleet.csv").stdout
+    run("report all.csv -o r.html")
+    assert Path("r.html").read_text("utf-8").count("<img") == 7
+    assert set(lines(run("shapes --shapes all.csv --m 2"))[1:]) == {
+        "2,512,1024,int8,,",
+        "2,14336,4096,bfloat16,bfloat16,",
+        "2,14336,4096,float8_e4m3fn,bfloat16,",
+        "2,32,64,float16,,groups27",
+        "2,2048,1536,int8,bfloat16,experts128",
+    }
+
+
+def test_verify_cannot_pass_on_users_kernels_alone(run):
+    write_cache(Path("own.csv"), [e for e in load(OPERATIONS) if e.problem.op == "kernel"])
+    assert "1 row of your own kernels" in run("verify own.csv", status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from lttune.cache.columns import COLUMNS, PADDLE_COLUMNS
-from tests.cache.samples import FORMAT_1, PADDLE_TEXT, read_rows, write_rows
+from tests.cache.samples import FORMAT_1, OPERATIONS, PADDLE_TEXT, read_rows, write_rows
 from tests.cpp.answers import python_entries
 
 TEXT = FORMAT_1.read_text()
@@ -44,6 +44,10 @@ SAVED_TEXTS = {
 def test_a_saved_copy_reads_the_same(loader, path, form):
     path.write_bytes(SAVED_TEXTS[form].encode())
     assert loader.entries(path) == python_entries(FORMAT_1)
+
+
+def test_rows_of_the_other_operations(loader):
+    assert loader.entries(OPERATIONS) == python_entries(OPERATIONS)
 
 
 def test_quotes_another_order_and_unknown_columns(loader, path):
