@@ -23,12 +23,12 @@ struct Selection {
 inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k, std::int64_t n,
                              const std::string& gpu, const std::string& cublaslt,
                              const Form& form = {}) {
-  const Candidates rows =
-      where(layer(cache.entries(), "gemm", form.dtype, k, n), [&](const Entry& e) {
-        return form.dtype == "int8" || (e.out_dtype == form.out_dtype && e.variant == form.variant);
-      });
-  if (rows.empty())
-    return {std::nullopt, "the cache has no gemm row for this K and N in this form"};
+  const Candidates all = layer(cache.entries(), "gemm", form.dtype, k, n);
+  if (all.empty()) return {std::nullopt, "the cache has no gemm row for this K and N"};
+  const Candidates rows = where(all, [&](const Entry& e) {
+    return form.dtype == "int8" || (e.out_dtype == form.out_dtype && e.variant == form.variant);
+  });
+  if (rows.empty()) return {std::nullopt, "the cache's rows are of another output dtype or variant"};
 
   const auto kinship = [&](const Entry& e) {
     return std::make_tuple(e.gpu == gpu, e.gpu.empty(), e.cublaslt == cublaslt, e.cublaslt, e.gpu);

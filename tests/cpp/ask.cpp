@@ -2,7 +2,7 @@
 //
 //   entries
 //   lookup M K N [FILTER VALUE]...
-//   select M K N GPU CUBLASLT
+//   select M K N GPU CUBLASLT DTYPE OUT_DTYPE [VARIANT]
 //
 // It is built without CUDA's headers and libraries.
 
@@ -42,7 +42,8 @@ void print_entry(const lttune::Entry& e) {
 void answer(const lttune::Cache& cache, const std::vector<std::string>& words) {
   const long m = std::stol(words[1]), k = std::stol(words[2]), n = std::stol(words[3]);
   if (words[0] == "select") {
-    const auto selection = lttune::detail::select_plan(cache, m, k, n, words[4], words[5]);
+    const lttune::Form form{words[6], words[7], words.size() > 8 ? words[8] : ""};
+    const auto selection = lttune::detail::select_plan(cache, m, k, n, words[4], words[5], form);
     print(selection.reason);
     if (selection.plan) print_plan(*selection.plan);
     return;
@@ -52,6 +53,7 @@ void answer(const lttune::Cache& cache, const std::vector<std::string>& words) {
     if (words[at] == "dtype") filters.dtype = words[at + 1];
     if (words[at] == "op") filters.op = words[at + 1];
     if (words[at] == "out_dtype") filters.out_dtype = words[at + 1];
+    if (words[at] == "variant") filters.variant = words[at + 1];
     if (words[at] == "gpu") filters.gpu = words[at + 1];
     if (words[at] == "cublaslt") filters.cublaslt = words[at + 1];
   }

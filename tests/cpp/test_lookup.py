@@ -16,9 +16,10 @@ from tests.cache.samples import A100, EARLY, FORMAT_1, H100, LATE, NEWER_H100, e
 from tests.cpp.answers import entry_fields, plan_fields, python_entries
 
 MACHINES = [H100, NEWER_H100, A100, Origin(Source.MEASURED, "NVIDIA H100 PCIe", "12.9.1"), Origin()]
+HALF_FORMS = list(itertools.product(["float16"], ["float16", "float32"], ["", "bias"]))
 KINDS = [
     *[("gemm", "int8", "int32", "")] * 4,
-    ("gemm", "float16", "float16", ""),
+    *(("gemm", *form) for form in HALF_FORMS),
     *itertools.product(
         ["gemm_dequant"], ["int8"], ["bfloat16", "float16", "float32"], ["", "constant_weights"]
     ),
@@ -28,6 +29,7 @@ FILTERS = {
     "dtype": ["int8", "int8", "float16"],
     "op": ["gemm", "gemm_dequant", "gemm_dequant"],
     "out_dtype": ["int32", "bfloat16", "float16"],
+    "variant": ["bias", "constant_weights"],
     "gpu": ["NVIDIA H100", "h100", "A100", "pcie", "B200"],
     "cublaslt": ["12.9.1", "13.1.0", "12.9"],
 }
@@ -96,12 +98,14 @@ def test_lookups_around_every_row_of_a_measured_cache(loader, file):
     assert_same_lookups(loader, file, lookups)
 
 
-def python_selection(cache, shape, here):
+def python_selection(cache, shape, here, form):
     try:
-        row = select(cache, Problem(*shape), here)
+        row = select(cache, Problem(*shape, "gemm", *form), here, exact=form[0] != "int8")
     except MismatchError as error:
         return (str(error),)
     if row is None:
+        if any(e.problem[1:5] == (*shape[1:], "gemm", form[0]) for e in cache):
+            return ("the cache's rows are of another output dtype or variant",)
         return ("the cache has no gemm row for this K and N",)
     if shape[0] > 2 * row.m:
         return (f"the cache is tuned only up to M={row.m}",)
@@ -114,6 +118,6 @@ def python_selection(cache, shape, here):
 def test_a_program_gets_only_rows_of_its_own_machine(loader, path, seed):
     cache = lttune.load(random_cache(path, random.Random(seed)), on_mismatch="error")
     shapes = [(m, *layer) for m in (1, 3, 32, 33, 200, 201) for layer in [*LAYERS, (8, 8)]]
-    calls = list(itertools.product(shapes, MACHINES[:-1]))
-    questions = [("select", *shape, here.gpu, here.cublaslt) for shape, here in calls]
+    calls = list(itertools.product(shapes, MACHINES[:-1], [("int8", "int32", ""), *HALF_FORMS]))
+    questions = [("select", *shape, here.gpu, here.cublaslt, *form) for shape, here, form in calls]
     assert loader.answers(path, questions) == [python_selection(cache, *call) for call in calls]
