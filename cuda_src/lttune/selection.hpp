@@ -28,7 +28,8 @@ inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k,
   const Candidates rows = where(all, [&](const Entry& e) {
     return form.dtype == "int8" || (e.out_dtype == form.out_dtype && e.variant == form.variant);
   });
-  if (rows.empty()) return {std::nullopt, "the cache's rows are of another output dtype or variant"};
+  if (rows.empty())
+    return {std::nullopt, "the cache's rows are of another output dtype or variant"};
 
   const auto kinship = [&](const Entry& e) {
     return std::make_tuple(e.gpu == gpu, e.gpu.empty(), e.cublaslt == cublaslt, e.cublaslt, e.gpu);
