@@ -29,6 +29,11 @@ def dtype_name(dtype: Any) -> str:
     return SHORT_NAMES.get(name, name)
 
 
+def out_dtypes(dtype: str) -> tuple[str, ...]:
+    """The float outputs that a product of such inputs may have, the usual one first."""
+    return (dtype, "float32") if dtype in HALF_DTYPES else DEQUANT_DTYPES
+
+
 class Terms(NamedTuple):
     """The variant of a float GEMM."""
 
@@ -98,6 +103,5 @@ def checked_form(dtype: Any, out_dtype: str = "", variant: str = "") -> tuple[st
             raise ArgumentError(f"scales for each row need the dtype fp8, not {dtype}")
         terms = [Terms(bias, rows) for rows in (False, dtype == FP8) for bias in (False, True)]
         _among("variant", variant, tuple(map(str, dict.fromkeys(terms))), f" or empty for {dtype}")
-    outputs = (dtype, "float32") if dtype in HALF_DTYPES else DEQUANT_DTYPES
-    _among("the output's dtype", out_dtype, ("", *outputs), f" for {dtype}")
+    _among("the output's dtype", out_dtype, ("", *out_dtypes(dtype)), f" for {dtype}")
     return dtype, out_dtype, variant

@@ -31,12 +31,16 @@ USER_KERNEL = "kernel"
 CONSTANT_WEIGHTS = "constant_weights"
 
 
-def checked_size(name: str, value: SupportsIndex) -> int:
-    """Return `value` as an int, if it can be the M, K or N that `name` says it is."""
+def checked_int(name: str, value: SupportsIndex) -> int:
     try:
-        size = operator.index(value)
+        return operator.index(value)
     except TypeError:
         raise ArgumentError(f"{name} must be a whole number, not {value!r}") from None
+
+
+def checked_size(name: str, value: SupportsIndex) -> int:
+    """Return `value` as an int, if it can be the M, K or N that `name` says it is."""
+    size = checked_int(name, value)
     if name == "K" and size > MAX_K:
         raise ArgumentError(f"K = {size} could overflow int32; the limit is {MAX_K}")
     if not 1 <= size <= MAX_SIZE:

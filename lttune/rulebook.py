@@ -1,6 +1,5 @@
 """`Rulebook`: the pairs of rows of a sparse convolution, checked and scheduled once."""
 
-import operator
 from typing import Any
 
 from lttune.cuda import driver
@@ -11,13 +10,11 @@ from lttune.forms import MAX_GROUPS
 from lttune.ops.arguments import MAX_ROWS
 from lttune.ops.gather_arguments import Rules
 from lttune.ops.gather_table import Table, checked_rows, schedule
+from lttune.problem import checked_int
 
 
 def _count(name: str, value: Any) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise ArgumentError(f"{name} must be a whole number, not {value!r}") from None
+    count = checked_int(name, value)
     if not 0 <= count <= MAX_ROWS:
         raise ArgumentError(f"{name} must be from 0 to {MAX_ROWS}, not {count}")
     return count

@@ -11,10 +11,10 @@ from lttune.cuda.algorithms import Types
 from lttune.cuda.arrays import ArrayKind
 from lttune.cuda.matmul import Geometry
 from lttune.errors import ArgumentError
-from lttune.forms import GEMM_DTYPES, Terms
+from lttune.forms import GEMM_DTYPES, Terms, out_dtypes
 from lttune.ops.arguments import Alignments, Checker, Described
 from lttune.ops.call import Call, Epilogue
-from lttune.problem import DEQUANT_DTYPES, FP8
+from lttune.problem import FP8
 
 _TERM_ALIGNMENT_BYTES = 16  # What cuBLASLt asks of scales and a bias.
 
@@ -100,6 +100,5 @@ def gemm_call(
         return Call(given.geometry(given.out_dtype(out_dtype, arrays[2], ("int32",))), "int32")
     if has_scale and dtype != FP8:
         raise ArgumentError(f"w_scale and x_scale are for {FP8}, but x is {dtype}")
-    outputs = DEQUANT_DTYPES if dtype == FP8 else (dtype, "float32")
-    out_dtype = given.out_dtype(out_dtype, arrays[2], outputs)
+    out_dtype = given.out_dtype(out_dtype, arrays[2], out_dtypes(dtype))
     return _float_call(given, out_dtype, aligned.terms >= _TERM_ALIGNMENT_BYTES)

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lttune.errors import ArgumentError, CacheWarning, FileError
-from lttune.forms import GEMM_DTYPES, Terms, checked_form
-from lttune.problem import DEQUANT_DTYPES, FP8, HALF_DTYPES, Shape
+from lttune.forms import GEMM_DTYPES, Terms, checked_form, out_dtypes
+from lttune.problem import FP8, HALF_DTYPES, Shape
 from lttune.workloads.grids import MAX_SHAPES
 
 ROW_SCALES = ("aScaleMode=OUTER_VEC_32F", "bScaleMode=OUTER_VEC_32F")
 # The dtypes of the inputs and the output that can be tuned, and the extras that each may have.
 TUNABLE: dict[tuple[str, str], tuple[str, ...]] = {
     ("int8", "int32"): (),
-    **{(dtype, out): ("bias",) for dtype in HALF_DTYPES for out in (dtype, "float32")},
-    **{(FP8, out): ("bias", "aScale", "bScale", *ROW_SCALES) for out in DEQUANT_DTYPES},
+    **{(dtype, out): ("bias",) for dtype in HALF_DTYPES for out in out_dtypes(dtype)},
+    **{(FP8, out): ("bias", "aScale", "bScale", *ROW_SCALES) for out in out_dtypes(FP8)},
 }
 # Column-major, with the weights as A and transposed: row-major x [M, K] and w [N, K].
 TUNED_LAYOUT = "TN"
