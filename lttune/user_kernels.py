@@ -1,6 +1,5 @@
 """`Kernel`: a user's own CUDA kernel on lttune's tuner, cache and runtime."""
 
-import hashlib
 import itertools
 import math
 import os
@@ -21,11 +20,10 @@ from lttune.cuda import driver
 from lttune.errors import ArgumentError, CacheWarning
 from lttune.ops.call import Bound
 from lttune.ops.operation import Goal
-from lttune.ops.user_arguments import UserArguments
+from lttune.ops.user_arguments import Signature, UserArguments
 from lttune.ops.user_kernel import UserKernel
 from lttune.ops.user_trial import Trial, checked_output
 from lttune.plan import KernelPlan, Plan
-from lttune.problem import Problem
 from lttune.tuning.backend import Failure
 from lttune.tuning.experience import Experience
 from lttune.tuning.live import LiveBackend
@@ -87,10 +85,10 @@ def _grid(name: str, space: Mapping[str, Iterable[int]]) -> list[KernelPlan]:
 
 
 @lru_cache(maxsize=2**12)
-def _bound(kernel: UserKernel, device: int, problem: Problem, tuned: Cache | str | None) -> Bound:
+def _bound(kernel: UserKernel, device: int, arrays: Signature, tuned: Cache | str | None) -> Bound:
     gpu = driver.get_gpu(device)
     with gpu.preparing():
-        choice, bound = choose(kernel, gpu, problem, tuned)
+        choice, bound = choose(kernel, gpu, kernel.problem(arrays), tuned)
     log_choice(choice, tuned)
     return bound
 
@@ -117,7 +115,6 @@ class Kernel:
             raise ArgumentError("source must be the text of the kernel, and launch a function")
         self._kernel = UserKernel(source, _identifier("name", name), launch, bool(dependent))
         self._variants = _grid(name, space)
-        self._digest = hashlib.sha256(source.encode()).hexdigest()
         self._tuned: Cache | None = None
 
     def tune(
@@ -157,7 +154,7 @@ class Kernel:
             raise ArgumentError("launch returned None for every variant")
 
         trial = Trial(kernel, plans, given, outputs, bytes_moved)
-        problem = given.problem(kernel.name, self._digest)
+        problem = kernel.problem(given.signature)
         with driver.get_gpu(given.device).active():
             driver.call("cuCtxSynchronize")  # The tuner has a stream of its own.
             backend = LiveBackend(Settings(0, bool(warm), exhaustive=True), lambda _: trial)
@@ -179,8 +176,7 @@ class Kernel:
             raise wrong_cache(cache)
         given = UserArguments(arguments)
         tuned = (self._tuned or os.environ.get(CACHE_VARIABLE)) if cache is None else cache
-        problem = given.problem(self._kernel.name, self._digest)
-        bound = _bound(self._kernel, given.device, problem, tuned)
+        bound = _bound(self._kernel, given.device, given.signature, tuned)
         with driver.get_gpu(given.device).active():
             bound.launch(given.stream(), (arguments, given.values), 0)
 

@@ -10,6 +10,7 @@ import pytest
 import lttune
 from lttune.cuda import nvrtc
 from lttune.cuda.user_launch import launch_sizes, packed
+from lttune.ops.user_kernel import UserKernel
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -67,3 +68,9 @@ def test_the_examples_compile_and_are_kept_by_their_text(name, macros):
     first, second = (nvrtc.cubin_path(build, 80) for build in builds)
     assert first != second
     assert first.read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_kernel_has_the_key_that_existing_caches_hold():
+    arrays = (0, np.dtype("float32"), (5, 3, 2)), (2, np.dtype("int32"), (7,))
+    problem = UserKernel("// source", "Scale", print, dependent=False).problem(arrays)
+    assert problem == (5, 1, 6, "kernel", "float32", "float32", "scale_2e227ee14af41a65")

@@ -19,7 +19,7 @@ from lttune.ops.gather_table import TILE_ROWS, Table
 from lttune.ops.gather_tiles import Tile
 from lttune.ops.operation import Goal
 from lttune.ops.space import Space
-from lttune.plan import KernelPlan, Plan
+from lttune.plan import Plan
 from lttune.problem import Problem, Shape
 
 _USUAL_TOP_K = 8
@@ -30,10 +30,6 @@ _RULEBOOK_GOAL = Goal(min_gain=0.1)
 def _likely(call: GatherCall) -> list[Tile]:
     g = call.first.geometry
     return gather_tiles.likely_tiles(call.dtype, call.pairs / call.groups, g.k, g.n)
-
-
-def _tile(dtype: str, plan: Plan) -> Tile | None:
-    return gather_tiles.tiles(dtype).get(plan) if isinstance(plan, KernelPlan) else None
 
 
 class GatherGemmScatter:
@@ -64,7 +60,7 @@ class GatherGemmScatter:
         return Space(plans, [], lambda plan: Fit() if plan in plans else None)
 
     def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None:
-        return Fit() if _tile(problem.dtype, plan) else None
+        return Fit() if gather_tiles.tile_of(problem.dtype, plan) else None
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> GatherRig:
         return GatherRig(bench, problem, settings, self.tuned_call(problem))
@@ -95,5 +91,5 @@ class GatherGemmScatter:
         return _likely(call)[0].plan
 
     def bind(self, gpu: Gpu, call: GatherCall, plan: Plan) -> Bound | None:
-        tile = _tile(call.dtype, plan)
+        tile = gather_tiles.tile_of(call.dtype, plan)
         return gather_plans.bind(gpu, call, tile) if tile else None

@@ -15,7 +15,7 @@ from lttune.ops import gather_plans, gather_tiles
 from lttune.ops.gather_plans import GatherCall, Routing
 from lttune.ops.gather_table import Table, schedule
 from lttune.ops.gemm_rig import ACTIVATIONS, OUTPUT, SCRATCH, WEIGHTS
-from lttune.plan import KernelPlan, Plan
+from lttune.plan import Plan
 from lttune.problem import ITEM_BYTES, Problem
 
 # Launches take turns on so many routings, so that a few tokens do not find their experts in L2.
@@ -77,10 +77,9 @@ class GatherRig:
         return replace(call, rules=Table(self._bench.upload("the rulebook", lists), *sizes))
 
     def launcher(self, plan: Plan) -> Callable[[int], None]:
-        known = gather_tiles.tiles(self._problem.dtype)
-        if not isinstance(plan, KernelPlan) or plan not in known:
+        if (tile := gather_tiles.tile_of(self._problem.dtype, plan)) is None:
             raise CudaError(f"{plan} does not fit {self._problem}")
-        bound = gather_plans.bind(self._bench.gpu, self._call, known[plan])
+        bound = gather_plans.bind(self._bench.gpu, self._call, tile)
         stream, operands = self._bench.stream.ptr, (self._x, self._w, self._y, *self._scales, 0)
 
         def launch(turn: int) -> None:

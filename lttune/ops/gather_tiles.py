@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from lttune.ops.gather_table import TILE_ROWS
-from lttune.plan import KernelPlan
+from lttune.plan import KernelPlan, Plan
 from lttune.problem import ITEM_BYTES
 
 KERNEL = "gather"
@@ -67,6 +67,10 @@ def tiles(dtype: str) -> dict[KernelPlan, Tile]:
 
 def _covering(size: int, least: int, most: int) -> int:
     return max(least, min(most, 1 << (size - 1).bit_length()))
+
+
+def tile_of(dtype: str, plan: Plan) -> Tile | None:
+    return tiles(dtype).get(plan) if isinstance(plan, KernelPlan) else None
 
 
 def likely_tiles(dtype: str, rows_per_group: float, k: int, n: int) -> list[Tile]:

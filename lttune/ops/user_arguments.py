@@ -1,16 +1,14 @@
 """The arguments of a user's kernel: dense arrays on one GPU, and numbers."""
 
-import hashlib
-import math
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
 from lttune.cuda.arrays import device_of, kind_of
 from lttune.errors import ArgumentError
-from lttune.forms import dtype_name
-from lttune.ops.arguments import MAX_ROWS
-from lttune.problem import USER_KERNEL, Problem
+
+# The place among the arguments, dtype and shape of each array.
+Signature = tuple[tuple[int, Any, tuple[int, ...]], ...]
 
 
 def address_of(name: str, array: Any) -> int:
@@ -39,16 +37,8 @@ class UserArguments:
             if device != self.device:
                 raise ArgumentError(f"argument {at} is on GPU {device}, not {self.device}")
             self.values[at] = address_of(f"argument {at}", array)
+        self.signature: Signature = tuple((at, a.dtype, a.shape) for at, a in self.arrays.items())
 
     def stream(self) -> int:
         first_type: type = type(self.first)
         return kind_of(first_type).stream(self.device)
-
-    def problem(self, name: str, source_digest: str) -> Problem:
-        """M is the first array's first size. Its variant stands for all that must match."""
-        kinds = [(at, dtype_name(a.dtype), tuple(a.shape[1:])) for at, a in self.arrays.items()]
-        digest = hashlib.sha256(f"{source_digest} {kinds}".encode()).hexdigest()[:16]
-        rows, *rest = self.first.shape or (1,)
-        m, n = (max(1, min(size, MAX_ROWS)) for size in (rows, math.prod(rest)))
-        dtype = dtype_name(self.first.dtype)
-        return Problem(m, 1, n, USER_KERNEL, dtype, dtype, f"{name.lower()}_{digest}")

@@ -1,5 +1,7 @@
 """A user's kernel as an operation. Its plans are its variants, and its call is just a problem."""
 
+import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +10,12 @@ from lttune.cuda import nvrtc
 from lttune.cuda.driver import Gpu
 from lttune.cuda.user_launch import UserFunction, launch_sizes
 from lttune.errors import ArgumentError
+from lttune.forms import dtype_name
+from lttune.ops.arguments import MAX_ROWS
 from lttune.ops.call import Bound
+from lttune.ops.user_arguments import Signature
 from lttune.plan import KernelPlan, Plan
-from lttune.problem import Problem
+from lttune.problem import USER_KERNEL, Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +28,16 @@ class UserKernel:
 
     def build(self, plan: KernelPlan) -> nvrtc.Build:
         return nvrtc.Build(self.name, plan.params, self.source)
+
+    def problem(self, signature: Signature) -> Problem:
+        """M is the first array's first size. Its variant stands for all that must match."""
+        kinds = [(at, dtype_name(dtype), tuple(shape[1:])) for at, dtype, shape in signature]
+        source_digest = hashlib.sha256(self.source.encode()).hexdigest()
+        digest = hashlib.sha256(f"{source_digest} {kinds}".encode()).hexdigest()[:16]
+        rows, *rest = signature[0][2] or (1,)
+        m, n = (max(1, min(size, MAX_ROWS)) for size in (rows, math.prod(rest)))
+        dtype = kinds[0][1]
+        return Problem(m, 1, n, USER_KERNEL, dtype, dtype, f"{self.name.lower()}_{digest}")
 
     def problems(self, call: Problem) -> Sequence[Problem]:
         return [call]

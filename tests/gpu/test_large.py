@@ -1,9 +1,6 @@
 """Operands of more than 2^32 elements. Run this file alone: a test takes up to 40 GB."""
 
 import logging
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +12,7 @@ from lttune.ops.call import Call
 from lttune.problem import FP8, Problem
 from lttune.tuning.live import LiveBackend
 from tests.gpu.cases import forcing
+from tests.gpu.programs import run_python
 
 ROWS, WIDE = 33600, 128256
 # A large output, in two heights, then large activations and large weights.
@@ -141,6 +139,4 @@ def test_experts(torch, random, tokens, groups, k, n):
 
 
 def test_the_softmax_example():
-    command = sys.executable, "-m", "examples.softmax"
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert "All 2,301,675,552 values are right" in result.stdout, result.stderr
+    assert "All 2,301,675,552 values are right" in run_python("-m", "examples.softmax").stdout

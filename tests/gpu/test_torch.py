@@ -1,23 +1,9 @@
 import logging
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import lttune
-
-ROOT = Path(__file__).parents[2]
-
-
-def run_python(*arguments, folder, **variables):
-    paths = [str(ROOT), *(str(Path(entry).absolute()) for entry in sys.path)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **variables}
-    command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.gpu.programs import ROOT, run_python
 
 
 @pytest.fixture
@@ -105,6 +91,6 @@ def test_a_llama_has_the_logits_of_plain_pytorch(torch, twin):
 @pytest.mark.parametrize("library", ["cupy", "pytorch"])
 def test_the_examples_run(library, tmp_path, request):
     request.getfixturevalue(library.removeprefix("py"))
-    output = run_python(ROOT / "examples" / f"with_{library}.py", folder=tmp_path)
+    output = run_python(ROOT / "examples" / f"with_{library}.py", folder=tmp_path).stdout
     assert "tuned at M=16" in output
     assert float(output.split()[-1]) < 0.03

@@ -1,13 +1,10 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import lttune
 from lttune.cli import main
+from tests.gpu.programs import run_python
 
 SOURCE = r"""
 extern "C" __global__ void scale(float* y, const float* x, float factor, long long count) {
@@ -92,20 +89,13 @@ def test_wrong_calls_are_named(arguments):
             scale().tune(*given, reference=reference)
 
 
-def python(*arguments):
-    folder = Path(__file__).parents[2]
-    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
-
-
 def test_a_variant_that_faults_is_named():
     script = (
         "import cupy; from tests.gpu.test_user_kernels import X, scale; x = cupy.array(X); "
         "scale(FLAW=[0, 4]).tune(x.copy(), x, 1.0, len(X), reference={0: X})"
     )
-    assert "lttune scale: BLOCK=128 FLAW=4 faulted" in python("-c", script).stderr
+    assert "lttune scale: BLOCK=128 FLAW=4 faulted" in run_python("-c", script, status=1).stderr
 
 
 def test_the_encoder_example():
-    result = python("-m", "examples.encoder")
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("GB/s") == 36
+    assert run_python("-m", "examples.encoder").stdout.count("GB/s") == 36
