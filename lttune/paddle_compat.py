@@ -13,15 +13,14 @@ from lttune.cache.lookup import load
 from lttune.errors import ArgumentError, CacheWarning
 from lttune.ops import GEMM
 from lttune.problem import Problem, Shape, checked_size
-from lttune.tuning import race
 from lttune.tuning.live import LiveBackend
 from lttune.tuning.options import Options
+from lttune.tuning.race import Races
 from lttune.tuning.screening import Screening
 from lttune.tuning.sweep import run_sweep
 from lttune.workloads.grids import grid, paddle_ms
 
 _Job = tuple[list[Shape], Path, bool]
-_READ_ROUNDS = 7
 
 
 def _sizes(name: str, given: Any) -> list[int]:
@@ -102,8 +101,8 @@ def _time_stored(shapes: list[Shape], path: Path) -> dict[tuple[int, int, int], 
             plan, label = screening.default, "no stored algorithm runs here; default "
             if entry and screening.runs(entry.plan) and track.is_right(entry.plan):
                 plan, label = entry.plan, ""
-            launches = race.burst(screening.best_ms)
-            time_ms = statistics.median(track.race([plan], launches, _READ_ROUNDS)[0])
+            results = Races(track, screening.best_ms).final([plan], plan)
+            time_ms = statistics.median(results.times[plan])
         times[shape.m, shape.k, shape.n] = time_ms
         print(f"{problem}: {time_ms:.5f} ms, {label}{plan}")
     return times

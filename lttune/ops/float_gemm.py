@@ -15,7 +15,7 @@ from lttune.ops import float_space, lt_plans
 from lttune.ops.call import Addresses, Bound, Call, pack_addresses
 from lttune.ops.fused_kernel import bind_plain
 from lttune.ops.gemm_rig import FloatRig
-from lttune.ops.operation import POWER_SWAY, Budget, Goal
+from lttune.ops.operation import Budget, Goal
 from lttune.ops.space import Space
 from lttune.plan import KernelPlan, LtPlan, Plan
 from lttune.problem import FP8, HALF_DTYPES, Problem, Shape
@@ -24,9 +24,10 @@ _TILE, _THREADS = 64, 256  # As in plain.cu.
 PLAIN = KernelPlan.of("plain", tile_m=_TILE, tile_n=_TILE)
 # About a hundred plans. The library takes 5 ms to load each kernel that it has not run yet, and
 # six times as many plans gain under 0.3%.
-_GOAL = Goal(budget=Budget(ms=14, launches=60))
+_GOAL = Goal(budget=Budget(ms=14, launches=30, new_ground=1.4))
 # From this M on, even a short float GEMM meets the power limit when it is run again and again.
-_POWER_LIMITED_M, _POWER_LIMITED_GOAL = 256, replace(_GOAL, min_gain=POWER_SWAY)
+# An H100's clock takes about 60 ms to come down to it.
+_POWER_LIMITED_M, _POWER_LIMITED_GOAL = 256, replace(_GOAL, load_ms=80)
 
 
 def plain_build(call: Call) -> Build:

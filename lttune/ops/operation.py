@@ -24,8 +24,10 @@ _TakenCall = TypeVar("_TakenCall", contravariant=True)
 class Budget(NamedTuple):
     """A search may spend this long, or the time of so many launches of the winner if more."""
 
-    ms: float = 40.0
+    ms: float = 32.0
     launches: int = 200
+    # Without the winners of a nearby shape to start from, it may spend so many times that.
+    new_ground: float = 1.75
 
 
 _USUAL_BUDGET = Budget()
@@ -49,6 +51,8 @@ class Goal:
     budget: Budget = _USUAL_BUDGET
     # The share of the default's time that a winner must save, beyond what any race asks.
     min_gain: float = 0.0
+    # A race keeps the GPU busy for this long and counts its last rounds, run at the power limit.
+    load_ms: float = 0.0
 
 
 class Rig(Protocol):

@@ -12,23 +12,20 @@ from lttune.tuning.backend import Launches, Track
 # Long enough that large GEMMs meet the power limit, as they do in a model, where it changes their
 # order. Short enough that all the plans of a round meet it alike.
 _BURST_MS, _MAX_LAUNCHES = 1.2, 24
-HEAT_ROUNDS = 3
+_HEAT_ROUNDS = 3
 _FINAL_ROUNDS, _MAX_FINAL_ROUNDS = 7, 21
 # The default stays unless it loses by this much, and by this many standard errors.
 _MIN_GAIN, _STANDARD_ERRORS = 0.005, 2
 # Launches of this length meet the power limit.
 _POWER_LIMITED_MS = 0.05
+# A race that was run at that limit needs no room for it, and asks only this much.
+_LOADED_GAIN = 0.015
 # Another process's turns on the GPU make some bursts this many times longer than the rest, which
 # is more than the power limit does. A race is disturbed if over this share of them are.
 _DELAYED, _DELAYED_SHARE = 1.75, 0.1
 # For normal noise: the standard deviation in median absolute deviations, and the median's
 # standard error in those of the mean.
 _SIGMA_PER_MAD, _MEDIAN_INEFFICIENCY = 1.4826, 1.2533
-
-
-def burst(time_ms: float) -> Launches:
-    """The launches of one turn in a race, for plans that take about `time_ms`."""
-    return Launches.lasting(_BURST_MS, time_ms, _MAX_LAUNCHES)
 
 
 def noise(samples: Sequence[float]) -> float:
@@ -40,6 +37,7 @@ def noise(samples: Sequence[float]) -> float:
 @dataclass(frozen=True)
 class Results:
     times: dict[Plan, list[float]]
+    is_loaded: bool = False
 
     @property
     def is_disturbed(self) -> bool:
@@ -67,6 +65,8 @@ class Results:
         return 1 - statistics.median(ratios), _STANDARD_ERRORS * error
 
     def min_gain(self, default: Plan) -> float:
+        if self.is_loaded:
+            return _LOADED_GAIN
         return POWER_SWAY if min(self.times[default]) >= _POWER_LIMITED_MS else _MIN_GAIN
 
     def winner(self, finalists: Sequence[Plan], default: Plan, min_gain: float = 0) -> Plan:
@@ -76,18 +76,32 @@ class Results:
         return default if stays else fastest
 
 
-def run_heat(track: Track, plans: Sequence[Plan], launches: Launches) -> Results:
-    return Results(dict(zip(plans, track.race(plans, launches, HEAT_ROUNDS), strict=True)))
+class Races:
+    """Races among plans that take about `time_ms` a launch. `load_ms` is as in a Goal."""
 
+    def __init__(self, track: Track, time_ms: float, load_ms: float = 0) -> None:
+        self._track, self._load_ms = track, load_ms
+        self._launches = Launches.lasting(_BURST_MS, time_ms, _MAX_LAUNCHES)
+        self._burst_ms = time_ms * (self._launches.timed + self._launches.untimed)
 
-def run_final(track: Track, plans: Sequence[Plan], default: Plan, launches: Launches) -> Results:
-    """Fresh rounds, free of the luck that picked the finalists; more while the outcome is open."""
-    plans = list(dict.fromkeys([default, *plans]))
-    results = Results({plan: [] for plan in plans})
-    while len(results.times[default]) < _MAX_FINAL_ROUNDS:
-        for plan, times in zip(plans, track.race(plans, launches, _FINAL_ROUNDS), strict=True):
-            results.times[plan] += times
-        gain, margin = results.gain(results.ranked(plans)[0], default)
-        if not results.min_gain(default) < gain <= margin:
-            break
-    return results
+    def _start(self, plans: Sequence[Plan], rounds: int) -> Results:
+        loading_rounds = round(self._load_ms / self._burst_ms / len(plans))
+        laps = self._track.race(plans, self._launches, max(rounds, loading_rounds))
+        last = {plan: times[-rounds:] for plan, times in zip(plans, laps, strict=True)}
+        return Results(last, is_loaded=self._load_ms > 0)
+
+    def heat(self, plans: Sequence[Plan]) -> Results:
+        return self._start(plans, _HEAT_ROUNDS)
+
+    def final(self, plans: Sequence[Plan], default: Plan) -> Results:
+        """Fresh rounds, free of the luck that picked the plans; more while the outcome is open."""
+        plans = list(dict.fromkeys([default, *plans]))
+        results = self._start(plans, _FINAL_ROUNDS)
+        while len(results.times[default]) < _MAX_FINAL_ROUNDS:
+            gain, margin = results.gain(results.ranked(plans)[0], default)
+            if not results.min_gain(default) < gain <= margin:
+                break
+            laps = self._track.race(plans, self._launches, _FINAL_ROUNDS)
+            for plan, times in zip(plans, laps, strict=True):
+                results.times[plan] += times
+        return results

@@ -12,7 +12,8 @@ from lttune.plan import Plan
 from lttune.tuning.backend import Launches
 from lttune.tuning.screening import Screening
 
-_MAX_SEEDS = 32
+# Past the nearest seeds, those whose tile is expected to lose much are passed over.
+_NEAR_SEEDS, _MAX_SEEDS = 12, 32
 _BATCH = 20
 # Losses are logs of a time over the winner's. One that nobody has measured is taken to be small,
 # and a plan is not screened if it is expected to lose more than the limit.
@@ -94,6 +95,10 @@ class AdaptiveSearch:
         here = math.log(self._fastest_ms[feature] / self._screening.best_ms)
         return here if earlier is None else min(here, (here + earlier) / 2)
 
+    def _has_hopeless_tile(self, plan: Plan) -> bool:
+        family = self._families.get(plan.family)
+        return family is not None and self._expected_loss(family.features(plan)[0]) >= _LOSS_LIMIT
+
     def _parents(self, admits: Callable[[Plan], bool]) -> Iterable[Plan]:
         """The fastest plan of each of the fastest tiles."""
         fastest: dict[Feature, Plan] = {}
@@ -159,8 +164,9 @@ class AdaptiveSearch:
             return plan not in screening and goal.can_express(plan) and space.fit(plan) is not None
 
         hints = list(filter(is_open, space.hints))
-        carried = itertools.islice(filter(is_open, seeds), _MAX_SEEDS)
-        self._time(list(dict.fromkeys([*hints, *carried])))
+        carried = list(itertools.islice(filter(is_open, seeds), _MAX_SEEDS))
+        distant = itertools.filterfalse(self._has_hopeless_tile, carried[_NEAR_SEEDS:])
+        self._time(list(dict.fromkeys([*hints, *carried[:_NEAR_SEEDS], *distant])))
 
         moves = [
             _Move((family.name, family.axes[0].names, value))

@@ -26,8 +26,6 @@ from lttune.tuning.search import AdaptiveSearch, search_all
 # For the first goal, which is the one that the runtime uses, and for each further one.
 _EFFORT, _HEAT_SIZE, _FINAL_SIZE = (1.0, 0.3), (8, 3), (3, 1)
 _EXHAUSTIVE_HEAT_SIZE = (32, 8)
-# Without the winners of a nearby shape to start from, a search needs this much more effort.
-_NEW_GROUND = 1.4
 
 
 def _rounded(value: float) -> float:
@@ -80,7 +78,8 @@ class Tuner:
                 seeds = [*known, *self._experience.seeds(problem)]
                 is_new = self._experience.is_new(problem)
                 for place, goal in enumerate(goals):
-                    effort = _EFFORT[place > 0] * (_NEW_GROUND if is_new and not place else 1)
+                    is_unseeded = is_new and not place
+                    effort = goal.budget.new_ground if is_unseeded else _EFFORT[place > 0]
                     search.run(seeds, goal, admissions[place], effort)
 
             @cache
@@ -91,13 +90,13 @@ class Tuner:
                 return right
 
             default = screening.default
-            launches = race.burst(screening.best_ms)
+            races = race.Races(track, screening.best_ms, goals[0].load_ms)
             sizes = _EXHAUSTIVE_HEAT_SIZE if self._exhaustive else _HEAT_SIZE
             fields = [
                 list(itertools.islice(screening.ranked(admits), sizes[place > 0]))
                 for place, admits in enumerate(admissions)
             ]
-            heat = race.run_heat(track, list(dict.fromkeys(itertools.chain(*fields))), launches)
+            heat = races.heat(list(dict.fromkeys(itertools.chain(*fields))))
             fields = [heat.ranked(field) for field in fields]
             finalists = [default] if is_right(default) else []
             for place, (field, admits) in enumerate(zip(fields, admissions, strict=True)):
@@ -105,7 +104,7 @@ class Tuner:
                 finalists += itertools.islice(filter(is_right, in_order), _FINAL_SIZE[place > 0])
             if not finalists:
                 raise TuningError(f"no plan gives the right result on {problem}")
-            final = race.run_final(track, finalists, default, launches)
+            final = races.final(finalists, default)
 
             entries = []
             for goal, admits in zip(goals, admissions, strict=True):

@@ -49,12 +49,13 @@ def _is_known(p: Problem) -> bool:
         return False
 
 
-def _slowdown(track: Track, screening: Screening, plan: Plan) -> float | None:
+def _slowdown(track: Track, screening: Screening, problem: Problem, plan: Plan) -> float | None:
     """The plan's time over the default's, if it loses every race."""
     default, losses = screening.default, []
-    launches = race.burst(screening.best_ms)
+    goal = operation_of(problem).goals([problem])[problem][0]
+    races = race.Races(track, screening.best_ms, goal.load_ms)
     for _ in range(_RACES):
-        gain, margin = race.run_final(track, [plan], default, launches).gain(plan, default)
+        gain, margin = races.final([plan], default).gain(plan, default)
         if -gain <= max(POWER_SWAY, margin):
             return None
         losses.append(-gain)
@@ -70,7 +71,9 @@ def _rerun(track: Track, entries: Sequence[Entry]) -> Iterator[Finding]:
             yield Finding(entry, Verdict.INVALID, screening.failures[entry.plan].reason)
         elif not track.is_right(entry.plan):
             yield Finding(entry, Verdict.WRONG, "its output differs from the reference")
-        elif entry is in_use and (slowdown := _slowdown(track, screening, entry.plan)):
+        elif entry is in_use and (
+            slowdown := _slowdown(track, screening, entry.problem, entry.plan)
+        ):
             detail = f"it takes {slowdown:.2f} times as long as the default, {screening.default}"
             yield Finding(entry, Verdict.SLOWER, detail)
 

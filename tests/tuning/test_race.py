@@ -1,5 +1,6 @@
 """The tuner against a simulated clock: the only stand-in here is for the GPU's timings."""
 
+import math
 import random
 from contextlib import nullcontext
 
@@ -11,7 +12,7 @@ from lttune.ops.operation import Goal
 from lttune.ops.space import Axis, Family, Space
 from lttune.problem import Problem
 from lttune.tuning import race
-from lttune.tuning.experience import Experience
+from lttune.tuning.experience import Experience, Lesson
 from lttune.tuning.tuner import Tuner
 from lttune.tuning.worker import InlineWorker, Job, Recipe
 from tests.tuning.recordings import DEFAULT, FAST, SHAPE
@@ -97,6 +98,38 @@ def test_a_goal_may_ask_for_a_larger_gain():
     goals = [Goal(min_gain=0.1), Goal(min_gain=0.05)]
     found = Tuner(gpu, False, Experience()).tune(Problem(*SHAPE), goals).entries
     assert [entry.plan for entry in found] == [DEFAULT, FAST]
+
+
+class PowerLimitedGpu(SimulatedGpu):
+    """After 50 ms of unbroken racing, FAST takes `loaded_ms`."""
+
+    def __init__(self, fresh_ms, loaded_ms):
+        super().__init__({DEFAULT: 0.1, FAST: fresh_ms}, CLOCKS["steady"], noise=0, seed=0)
+        self._loaded_ms = self._times_ms | {FAST: loaded_ms}
+
+    def race(self, plans, launches, rounds):
+        round_ms = 0.1 * len(plans) * (launches.timed + launches.untimed)
+        laps = [self._loaded_ms if i * round_ms > 50 else self._times_ms for i in range(rounds)]
+        return [[lap[plan] for lap in laps] for plan in plans]
+
+
+@pytest.mark.parametrize(
+    ("fresh_ms", "loaded_ms", "winner"),
+    [(0.094, 0.102, DEFAULT), (0.102, 0.098, FAST), (0.09, 0.099, DEFAULT)],
+)
+def test_a_race_under_load_counts_only_times_at_the_power_limit(fresh_ms, loaded_ms, winner):
+    tuner = Tuner(PowerLimitedGpu(fresh_ms, loaded_ms), False, Experience())
+    (entry,) = tuner.tune(Problem(*SHAPE), [Goal(load_ms=80)]).entries
+    assert (entry.plan, entry.time_ms) == (winner, loaded_ms if winner == FAST else 0.1)
+
+
+def test_distant_seeds_are_not_timed_if_their_tile_was_far_behind():
+    gpu = SimulatedGpu({DEFAULT: 1.0} | dict.fromkeys(RIVALS, 20.0), CLOCKS["steady"], 0, seed=0)
+    experience, problem = Experience(), Problem(*SHAPE)
+    losses = {gpu.space.families[0].features(plan)[0]: math.log(20) for plan in RIVALS}
+    experience.learn(Lesson(problem, [RIVALS[:1]], losses))
+    tuned = Tuner(gpu, False, experience).tune(problem, [Goal()], known=RIVALS)
+    assert set(tuned.results) == {DEFAULT, *RIVALS[:12]}
 
 
 def test_noise_is_a_relative_deviation_that_ignores_an_outlier():
