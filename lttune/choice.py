@@ -54,6 +54,8 @@ def choose(
             miss = f"the cache has no row for this {key} on this machine"
         elif asked.m > _MAX_M_FACTOR * entry.m:
             miss = f"the cache is tuned only up to M={entry.m}"
+        elif not operation.suits(gpu, call, entry):
+            miss = f"the plan tuned at M={entry.m} would leave SMs idle at this M ({entry.plan})"
         elif bound := operation.bind(gpu, call, entry.plan):
             reason = f"tuned at M={entry.m} for {entry.problem.op}"
             return Choice(asked, entry.plan, True, reason), bound

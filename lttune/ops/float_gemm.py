@@ -15,7 +15,7 @@ from lttune.ops import float_space, lt_plans
 from lttune.ops.call import Addresses, Bound, Call, pack_addresses
 from lttune.ops.fused_kernel import bind_plain
 from lttune.ops.gemm_rig import FloatRig
-from lttune.ops.operation import Budget, Goal
+from lttune.ops.operation import Budget, Goal, Runnable
 from lttune.ops.space import Space
 from lttune.plan import KernelPlan, LtPlan, Plan
 from lttune.problem import FP8, HALF_DTYPES, Problem, Shape
@@ -47,7 +47,7 @@ def _after_copying_terms(gpu: Gpu, call: Call, matmul: Bound) -> Bound:
     return Bound(launch, 3 * vector_bytes + matmul.scratch_bytes)
 
 
-class FloatGemm:
+class FloatGemm(Runnable[Call]):
     name = "gemm"
     dtypes = (*HALF_DTYPES, FP8)
     # Another epilogue runs another kernel of cuBLASLt's, which nobody has timed or checked.

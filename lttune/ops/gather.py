@@ -17,7 +17,7 @@ from lttune.ops.gather_plans import GatherCall, Routing
 from lttune.ops.gather_rig import GatherRig, groups_per_row
 from lttune.ops.gather_table import TILE_ROWS, Table
 from lttune.ops.gather_tiles import Tile
-from lttune.ops.operation import Goal
+from lttune.ops.operation import Goal, Runnable
 from lttune.ops.space import Space
 from lttune.plan import Plan
 from lttune.problem import Problem, Shape
@@ -32,7 +32,7 @@ def _likely(call: GatherCall) -> list[Tile]:
     return gather_tiles.likely_tiles(call.dtype, call.pairs / call.groups, g.k, g.n)
 
 
-class GatherGemmScatter:
+class GatherGemmScatter(Runnable[GatherCall]):
     name = "gather_gemm_scatter"
     dtypes = GATHER_DTYPES
     needs_exact_row = False

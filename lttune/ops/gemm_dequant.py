@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from lttune.cache.entry import Settings
+from lttune.cache.entry import Entry, Settings
 from lttune.cuda import nvrtc
 from lttune.cuda.driver import Gpu
 from lttune.cuda.matmul import Fit
@@ -31,6 +31,11 @@ class GemmDequant(Int8Gemm):
 
     def default(self, gpu: Gpu, call: Call) -> Plan:
         return fused.hints(gpu, call)[0]
+
+    def suits(self, gpu: Gpu, call: Call, row: Entry) -> bool:
+        if row.speedup is None or not isinstance(row.plan, KernelPlan):
+            return True
+        return not fused.leaves_sms_idle(gpu, call, row.plan, row.m, row.speedup)
 
     def _bind_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
         return unfused.bind(gpu, call, plan)

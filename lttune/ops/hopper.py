@@ -80,7 +80,7 @@ def _lay_out(g: Geometry, p: Params) -> _Layout:
     )
 
 
-def _estimate_cycles(gpu: Gpu, g: Geometry, p: Params) -> float:
+def estimate_cycles(gpu: Gpu, g: Geometry, p: Params) -> float:
     """A rough time on one SM, good only for ranking. The rates are for one cycle of an H100."""
     multiplies, l2_bytes, memory_bytes, outputs = 4096, 80, 1650, 18
     shortest_step, split_cycles = 230, 1600
@@ -137,7 +137,7 @@ class Hopper(FusedKernel):
             for tile, cluster in itertools.product(_TILES, clusters)
         )
         useful = [p for p in options if self.fits(gpu, call, p) and self.is_useful(gpu, call, p)]
-        useful.sort(key=lambda params: _estimate_cycles(gpu, call.geometry, params))
+        useful.sort(key=lambda params: estimate_cycles(gpu, call.geometry, params))
         return [KernelPlan.of(self.name, **params) for params in useful[:_HINTS]]
 
     def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:

@@ -1,17 +1,18 @@
 """What the two int8 GEMM operations have in common."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 
 from lttune.cuda.driver import Gpu
 from lttune.cuda.matmul import Fit
 from lttune.ops import fused, lt_plans
 from lttune.ops.call import Bound, Call
+from lttune.ops.operation import Runnable
 from lttune.plan import LtPlan, Plan
 from lttune.problem import CONSTANT_WEIGHTS, Problem
 
 
-class Int8Gemm(ABC):
+class Int8Gemm(Runnable[Call]):
     """Our kernels serve both alike; they differ in what they do with a cuBLASLt algorithm."""
 
     name: str

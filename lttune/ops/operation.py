@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from lttune.cache.entry import Role, Settings
+from lttune.cache.entry import Entry, Role, Settings
 from lttune.cuda.driver import Gpu
 from lttune.cuda.matmul import Fit
 from lttune.cuda.workbench import Workbench
@@ -89,6 +89,10 @@ class Runnable(Protocol[_TakenCall]):
 
     def bind(self, gpu: Gpu, call: _TakenCall, plan: Plan) -> Bound | None:
         """Make a plan ready to launch, or return None if it does not fit the call."""
+
+    def suits(self, gpu: Gpu, call: _TakenCall, row: Entry) -> bool:
+        """False if a row that was tuned at another M can be expected to lose to the default."""
+        return True
 
 
 class Operation(Tunable, Runnable[_Call], Protocol[_Call]):

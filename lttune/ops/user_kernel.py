@@ -13,13 +13,14 @@ from lttune.errors import ArgumentError
 from lttune.forms import dtype_name
 from lttune.ops.arguments import MAX_ROWS
 from lttune.ops.call import Bound
+from lttune.ops.operation import Runnable
 from lttune.ops.user_arguments import Signature
 from lttune.plan import KernelPlan, Plan
 from lttune.problem import USER_KERNEL, Problem
 
 
 @dataclass(frozen=True, eq=False)
-class UserKernel:
+class UserKernel(Runnable[Problem]):
     source: str
     name: str
     launch: Callable[..., Any]

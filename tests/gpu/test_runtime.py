@@ -129,6 +129,18 @@ def test_a_row_that_cannot_serve_is_a_miss(arrays, caplog, plan, tuned_m, reason
     assert reason in caplog.text
 
 
+def test_a_row_that_would_leave_sms_idle_is_a_miss(gpu):
+    if (gpu.arch, gpu.sm_count) != (90, 132):
+        pytest.skip("the waves are those of 132 SMs")
+    plan = lttune.explain(2048, 4096, 4096).plan
+    (row,) = forcing(plan, 2048, 4096, 4096)
+    cache = Cache([row._replace(default_time_ms=row.time_ms)])
+    assert lttune.explain(2000, 4096, 4096, cache=cache).cached
+    choice = lttune.explain(1100, 4096, 4096, cache=cache)
+    assert (choice.cached, choice.plan) == (False, lttune.explain(1100, 4096, 4096).plan)
+    assert "would leave SMs idle" in choice.reason
+
+
 def test_rows_of_another_gpu_warn_and_run_the_default(gpu, arrays):
     x, w, scale, expected = arrays
     (entry,) = route(gpu, "cublaslt", 8, 2048, 1024)

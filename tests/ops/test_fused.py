@@ -4,9 +4,10 @@ import random
 
 import pytest
 
+from lttune.cache.entry import Entry, Origin, Role
 from lttune.cuda.driver import Gpu
 from lttune.cuda.matmul import Geometry
-from lttune.ops import fused
+from lttune.ops import GEMM_DEQUANT, fused
 from lttune.ops.call import Call
 from lttune.plan import KernelPlan
 from lttune.problem import DEQUANT_DTYPES, MAX_K, MAX_SIZE, Problem
@@ -98,3 +99,17 @@ def test_a_plan_of_another_release_does_not_fit():
     plan = fused.hints(gpu, call)[0]
     strangers = KernelPlan("gone", plan.params), plan.changed({"tile_m": 7}), plan.changed({"z": 1})
     assert [fused.bind(gpu, call, stranger) for stranger in strangers] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("m", "speedup", "suits"),
+    [(2048, 1, True), (1900, 1, True), (1100, 1, False), (1500, 1.01, False), (1500, 1.3, True),
+     (1100, None, True), (1, 1, True)],
+)  # fmt: skip
+def test_a_row_is_passed_over_where_its_last_wave_wastes_more_than_it_gained(m, speedup, suits):
+    tile = {"tile_m": 256, "tile_n": 128, "tile_k": 128, "groups": 2, "swapped": 0, "pingpong": 0}
+    rest = {"cluster_m": 2, "cluster_n": 1, "split_k": 1, "pipeline_kib": 221, "band": 4}
+    tuned = Problem(2048, 14336, 4096, "gemm_dequant", "int8", "bfloat16")
+    plan = KernelPlan.of("hopper", **tile, **rest)
+    row = Entry(tuned, plan, 1.0, 0, Role.BEST, Origin(), default_time_ms=speedup)
+    assert GEMM_DEQUANT.suits(GPUS[2], Call.dense(tuned._replace(m=m)), row) == suits
