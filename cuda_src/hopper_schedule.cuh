@@ -18,6 +18,9 @@ struct Schedule {
   int steps;                 // Stages' worth of K in each split.
   int stages;                // The length of the ring.
   int x_rows;                // Rows of x in a stage: fewer than TILE_M when M is.
+  // No tile starts later. TMA is slow to fill in rows past an operand's end, so the last tiles
+  // move back, and store some outputs a second time with the same bits.
+  int last_token, last_channel;
 
   __device__ int layer_bytes() const { return (x_rows + TILE_N) * kBoxK; }
 };
@@ -48,8 +51,8 @@ struct Seat {
     int2 at = raster_tile(patch, down_m ? schedule.patches_m : schedule.patches_n,
                           down_m ? schedule.patches_n : schedule.patches_m, abs(schedule.band));
     if (!down_m) at = {at.y, at.x};
-    return {((at.x << schedule.log_cluster_m) + at_m) * TILE_M,
-            ((at.y << schedule.log_cluster_n) + at_n) * TILE_N};
+    return {min(((at.x << schedule.log_cluster_m) + at_m) * TILE_M, schedule.last_token),
+            min(((at.y << schedule.log_cluster_n) + at_n) * TILE_N, schedule.last_channel)};
   }
 
   __device__ uint16_t blocks_sharing_x(const Schedule& schedule) const {

@@ -158,10 +158,11 @@ class Hopper(FusedKernel):
         logs = (p[name].bit_length() - 1 for name in ("cluster_m", "cluster_n", "split_k"))
         band = p["band"] // p["cluster_m" if p["band"] > 0 else "cluster_n"]
         schedule = *logs, clusters, layout.patches_m, layout.patches_n, band
+        ring = layout.steps, layout.stages, layout.x_rows
+        # Outputs are stored eight channels at a time.
+        last_corner = max(0, g.m - p["tile_m"]), max(0, g.n + -g.n % 8 - p["tile_n"])
         # The struct Schedule, padded to the alignment of Arguments.
-        tail = call.packed() + struct.pack(
-            "10i24x", *schedule, layout.steps, layout.stages, layout.x_rows
-        )
+        tail = call.packed() + struct.pack("12i16x", *schedule, *ring, *last_corner)
         x_shape = g.m, g.k, g.x_stride, layout.x_rows // p["cluster_n"]
         w_shape = g.n, g.k, g.w_stride, p["tile_n"] // p["cluster_m"]
         launch_kernel = kernel.launcher(clusters * layout.cluster)
