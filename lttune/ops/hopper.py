@@ -94,7 +94,9 @@ def estimate_cycles(gpu: Gpu, g: Geometry, p: Params) -> float:
     tile = layout.steps * step + (0 if p["pingpong"] else area / outputs)
     work, memory = math.ceil(layout.blocks / gpu.sm_count) * tile, g.n * g.k / memory_bytes
     reduction = split_cycles + area / 8 if p["split_k"] > 1 else 0
-    return max(work, memory) + 0.22 * min(work, memory) + reduction
+    # Over several waves and rows of tiles, a lone warpgroup falls further behind two.
+    is_lone = p["groups"] == 1 and g.m > 128 and layout.blocks > gpu.sm_count
+    return (max(work, memory) + 0.22 * min(work, memory) + reduction) * (1.15 if is_lone else 1)
 
 
 class Hopper(FusedKernel):

@@ -113,3 +113,9 @@ def test_a_row_is_passed_over_where_its_last_wave_wastes_more_than_it_gained(m, 
     plan = KernelPlan.of("hopper", **tile, **rest)
     row = Entry(tuned, plan, 1.0, 0, Role.BEST, Origin(), default_time_ms=speedup)
     assert GEMM_DEQUANT.suits(GPUS[2], Call.dense(tuned._replace(m=m)), row) == suits
+
+
+@pytest.mark.parametrize("shape", [(300, 4096, 28672), (1100, 4096, 28672), (3200, 14336, 4096)])
+def test_many_waves_get_two_warpgroups_by_default(shape):
+    call = Call.dense(Problem(*shape, "gemm_dequant", "int8", "bfloat16"))
+    assert fused.hints(GPUS[2], call)[0].settings["groups"] == 2
