@@ -6,13 +6,13 @@ python -m benchmarks.untuned_m
 """
 
 from functools import partial
-from pathlib import Path
 
 import lttune
 from benchmarks import harness
 from lttune.cache.lookup import Cache
+from lttune.resources import data_folder
 
-CACHE = Path(__file__).parents[1] / "caches" / "h100-llama-3.1-8b.csv"
+CACHE = data_folder("caches") / "h100-llama-3.1-8b.csv"
 MS = (520, 800, 1100, 1300, 1700, 2100, 2500, 3200)
 
 

@@ -11,7 +11,6 @@ from lttune.errors import ArgumentError, TuningError
 from lttune.forms import checked_form
 from lttune.ops import operation_of, problems_of
 from lttune.ops.operation import POWER_SWAY
-from lttune.plan import Plan
 from lttune.problem import CONSTANT_WEIGHTS, DEQUANT_DTYPES, Problem, Shape
 from lttune.tuning import race, schedule
 from lttune.tuning.backend import Backend, Track
@@ -49,9 +48,9 @@ def _is_known(p: Problem) -> bool:
         return False
 
 
-def _slowdown(track: Track, screening: Screening, problem: Problem, plan: Plan) -> float | None:
+def _slowdown(track: Track, screening: Screening, entry: Entry) -> float | None:
     """The plan's time over the default's, if it loses every race."""
-    default, losses = screening.default, []
+    problem, plan, default, losses = entry.problem, entry.plan, screening.default, []
     goal = operation_of(problem).goals([problem])[problem][0]
     races = race.Races(track, screening.best_ms, goal.load_ms)
     for _ in range(_RACES):
@@ -71,9 +70,7 @@ def _rerun(track: Track, entries: Sequence[Entry]) -> Iterator[Finding]:
             yield Finding(entry, Verdict.INVALID, screening.failures[entry.plan].reason)
         elif not track.is_right(entry.plan):
             yield Finding(entry, Verdict.WRONG, "its output differs from the reference")
-        elif entry is in_use and (
-            slowdown := _slowdown(track, screening, entry.problem, entry.plan)
-        ):
+        elif entry is in_use and (slowdown := _slowdown(track, screening, entry)):
             detail = f"it takes {slowdown:.2f} times as long as the default, {screening.default}"
             yield Finding(entry, Verdict.SLOWER, detail)
 
