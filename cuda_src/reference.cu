@@ -1,36 +1,9 @@
-// The float64 reference that float plans are checked against, and the comparison itself.
+// The float64 reference that float plans are checked against.
 // It shares no code with the kernels that it judges, and uses no tensor core.
-#include "types.cuh"
+#include "values.cuh"
 
+constexpr Dtype kInDtype = Dtype::IN_DTYPE;
 constexpr int kThreads = 256;
-
-__device__ inline double from_e4m3(uint8_t bits) {
-  const int exponent = bits >> 3 & 15, mantissa = bits & 7;
-  const float size = exponent ? (8 + mantissa) << exponent : 2 * mantissa;
-  return (bits & 127) == 127 ? __uint_as_float(~0u) : (bits & 128 ? -size : size) / 1024;
-}
-
-template <class Item>
-__device__ inline Item item(const void* data, int64_t at) {
-  return static_cast<const Item*>(data)[at];
-}
-
-__device__ inline double value(const void* data, Dtype dtype, int64_t at) {
-  switch (dtype) {
-    case Dtype::int8:
-      return item<int8_t>(data, at);
-    case Dtype::float8_e4m3fn:
-      return from_e4m3(item<uint8_t>(data, at));
-    case Dtype::float16:
-      return widen<Dtype::float16>(item<uint16_t>(data, at));
-    case Dtype::bfloat16:
-      return widen<Dtype::bfloat16>(item<uint16_t>(data, at));
-    case Dtype::float32:
-      return item<float>(data, at);
-    default:
-      return item<double>(data, at);
-  }
-}
 
 // Mirrors Product in lttune/cuda/reference.py. x and `expected` have no padding. An absent list of
 // rows counts from 0, and an absent term is left out.
@@ -42,7 +15,7 @@ struct Product {
   int64_t w_k_stride, w_n_stride, scale_stride;
   void* expected;
   int m, k, n;
-  Dtype dtype, bias_dtype, expected_dtype;
+  Dtype bias_dtype, expected_dtype;
 };
 
 // expected[out_rows[i]] += x[in_rows[i]] w * w_scale * x_scale + bias. A block takes 128 x 128.
@@ -57,15 +30,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) add_product(const Product
   double sums[kEach][kEach] = {};
   for (int first_k = 0; first_k < args.k; first_k += kSide) {
 #pragma unroll
-    for (int i = down; i < kTile; i += kSide) {
-      const int k = first_k + across, row = first_row + i, channel = first_channel + i;
-      x[across][i] = k < args.k && row < args.m
-                         ? value(args.x, args.dtype, listed(args.in_rows, row) * args.k + k)
-                         : 0;
-      w[across][i] =
-          k < args.k && channel < args.n
-              ? value(args.w, args.dtype, k * args.w_k_stride + channel * args.w_n_stride)
-              : 0;
+    for (int part = 0; part < kEach; ++part) {
+      // Past an edge the last value is read, so that no load is behind a branch.
+      const int i = down + part * kSide, k = min(first_k + across, args.k - 1);
+      const int64_t row = listed(args.in_rows, min(first_row + i, args.m - 1));
+      const int channel = min(first_channel + i, args.n - 1);
+      x[across][i] = value(args.x, kInDtype, row * args.k + k);
+      w[across][i] = value(args.w, kInDtype, k * args.w_k_stride + channel * args.w_n_stride);
+      if (first_k + across >= args.k) x[across][i] = w[across][i] = 0;
     }
     __syncthreads();
 #pragma unroll 2
@@ -98,25 +70,4 @@ extern "C" __global__ void __launch_bounds__(kThreads) add_product(const Product
       static_cast<float*>(args.expected)[at] += sum;
     }
   }
-}
-
-struct Comparison {
-  const void *found, *expected;
-  uint64_t* mismatches;
-  int64_t count;
-  double relative, absolute;
-  Dtype found_dtype, expected_dtype;
-};
-
-// Written so that NaN, on either side, is a mismatch.
-extern "C" __global__ void count_mismatches(const Comparison args) {
-  uint64_t mismatches = 0;
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < args.count;
-       i += int64_t{gridDim.x} * kThreads) {
-    const double found = value(args.found, args.found_dtype, i);
-    const double expected = value(args.expected, args.expected_dtype, i);
-    const double allowed = isinf(expected) ? 0 : args.absolute + args.relative * fabs(expected);
-    mismatches += !(found == expected || fabs(found - expected) <= allowed);
-  }
-  if (mismatches) atomicAdd(args.mismatches, mismatches);
 }

@@ -9,7 +9,7 @@ from lttune.cuda.nvrtc import Build
 from lttune.cuda.workbench import Workbench, dtype_number
 from lttune.problem import FP8, ITEM_BYTES, Problem
 
-BUILD = Build("reference")
+COMPARE_BUILD = Build("compare")
 BUFFER = "the reference"
 _TILE = 128  # As in reference.cu.
 # Twice the most that rounding to each dtype changes a value, relative to it.
@@ -45,7 +45,7 @@ def mismatches(
     dtypes = dtype_number(found.dtype), dtype_number(expected.dtype)
     addresses = found.address, expected.address, total
     argument = struct.pack("3Qq2d2i", *addresses, count, *tolerance, *dtypes)
-    bench.launch("count_mismatches", 8 * bench.gpu.sm_count, argument, build=BUILD)
+    bench.launch("count_mismatches", 8 * bench.gpu.sm_count, argument, build=COMPARE_BUILD)
     return int.from_bytes(bench.download(total, 8), "little")
 
 
@@ -62,6 +62,10 @@ class Product(NamedTuple):
     w_k_stride: int
     w_n_stride: int
     scale_stride: int
+
+
+def product_build(dtype: str) -> Build:
+    return Build.of("reference", in_dtype=dtype)
 
 
 def _stored_dtype(problem: Problem) -> str:
@@ -81,11 +85,12 @@ class Reference:
         self._bench, self._problem, self._count = bench, problem, rows * problem.n
         address = bench.zeros(BUFFER, reference_bytes(problem, rows))
         self._expected = Values(address, _stored_dtype(problem))
-        dtypes = [dtype_number(d) for d in (problem.dtype, problem.out_dtype, self._expected.dtype)]
+        dtypes = [dtype_number(d) for d in (problem.out_dtype, self._expected.dtype)]
         for product, m in products:
             if blocks := math.ceil(m / _TILE) * math.ceil(problem.n / _TILE):
-                argument = struct.pack("11Q6i", *product, address, m, problem.k, problem.n, *dtypes)
-                bench.launch("add_product", blocks, argument, build=BUILD)
+                sizes = m, problem.k, problem.n
+                argument = struct.pack("11Q5i4x", *product, address, *sizes, *dtypes)
+                bench.launch("add_product", blocks, argument, build=product_build(problem.dtype))
 
     def matches(self, y: int, terms: int) -> bool:
         """`terms` is the most that any one sum has."""

@@ -13,7 +13,7 @@ import pytest
 from lttune.cuda import nvrtc, reference, workbench
 from lttune.ops import GATHER, float_gemm, fused, gather_plans, gather_tiles, quantize
 from lttune.ops.call import Call
-from lttune.problem import DEQUANT_DTYPES, FP8, Problem
+from lttune.problem import DEQUANT_DTYPES, FP8, HALF_DTYPES, Problem
 from lttune.resources import data_folder
 
 ARCHS = (80, 89, 90, 120)
@@ -39,7 +39,8 @@ def gather_jobs():
 
 
 def all_jobs():
-    builds = [workbench.BUILD, reference.BUILD, gather_plans.ROUTE_BUILD]
+    builds = [workbench.BUILD, reference.COMPARE_BUILD, gather_plans.ROUTE_BUILD]
+    builds += map(reference.product_build, (*GATHER.dtypes, *HALF_DTYPES, FP8))
     builds += [call.build("dequant") for call in calls(DEQUANT_DTYPES)]
     for dtype, out_dtype in ("bfloat16", "bfloat16"), ("float16", "float32"), (FP8, "float16"):
         call = Call.dense(Problem(8, 64, 64, "gemm", dtype, out_dtype))
