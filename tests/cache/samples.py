@@ -8,7 +8,7 @@ from lttune.cache.writing import CacheFile
 from lttune.plan import LtPlan
 from lttune.problem import Problem
 
-FORMAT_1 = Path(__file__).parents[1] / "data" / "cache-format-1.csv"
+FORMAT_1 = Path(__file__).parents[1] / "data" / "released" / "cache-format-1.csv"
 # A row of each other operation. Only the two GEMMs' times come from a GPU.
 OPERATIONS = FORMAT_1.with_name("cache-format-1-operations.csv")
 PADDLE_TEXT = "1,512,1024,21,0,0,15,5,6,24,0,0.0085\n64,512,1024,21,1,0,18,0,3,23,4096,0.011\n"

@@ -1,0 +1,47 @@
+"""A program that was written against a release keeps working, and the files that it stored open."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import lttune
+from lttune.cli import main
+
+torch = pytest.importorskip("torch")
+from tests.released import surface  # noqa: E402
+
+SAMPLES = Path(__file__).parents[1] / "data" / "released"
+RELEASED = json.loads((SAMPLES / "surface.json").read_bytes())
+
+
+@pytest.mark.parametrize("name", RELEASED["calls"])
+def test_a_call_has_its_parameters_and_new_ones_are_optional(name):
+    then, now = RELEASED["calls"][name], surface.calls()[name]
+    assert [parameter for parameter in now if parameter in then] == then
+    added = [parameter for parameter in now if parameter not in then]
+    assert all(kind == "KEYWORD_ONLY" and default for _, kind, default in added)
+
+
+@pytest.mark.parametrize("name", RELEASED["commands"])
+def test_a_command_has_its_flags_and_new_ones_are_optional(name):
+    then, now = RELEASED["commands"][name], surface.commands()[name]
+    for flag, was in then.items():
+        assert set(now[flag]["choices"]) >= set(was["choices"]), flag
+    assert all(then[flag]["required"] for flag in now if now[flag]["required"])
+
+
+def test_errors_are_caught_as_before():
+    for name, bases in RELEASED["errors"].items():
+        assert set(surface.errors()[name]) >= set(bases)
+
+
+@pytest.mark.parametrize("header", ["lttune.hpp", "lttune/cache.hpp"])
+def test_include_paths(header):
+    assert Path(CliRunner().invoke(main, ["include-dir"]).stdout.strip(), header).is_file()
+
+
+@pytest.mark.parametrize("path", SAMPLES.glob("cache-*.csv"), ids=lambda path: path.name)
+def test_a_cache_opens_whole(path):
+    assert len(lttune.load(path)) == len(path.read_text().splitlines()) - 1
