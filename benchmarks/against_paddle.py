@@ -9,8 +9,9 @@ from functools import partial
 
 import lttune
 from benchmarks import harness, native
-from lttune.cuda import cublaslt, driver
-from lttune.cuda.matmul import Descriptors, Geometry
+from lttune.cuda import driver
+from lttune.cuda.lt import cublaslt
+from lttune.cuda.lt.matmul import Descriptors, Geometry
 
 SHAPES = [(m, k, 4096) for m in (1, 32, 256, 2048) for k in (4096, 14336)]
 # Both sides tune this first, untimed: start-up is loading the libraries and their kernels.

@@ -21,8 +21,8 @@ from lttune.cache import buckets
 from lttune.cache.columns import timestamp
 from lttune.cache.entry import Entry, Origin, Role, Settings, Source
 from lttune.cache.writing import CacheFile
-from lttune.plan import KernelPlan, LtPlan
-from lttune.problem import Problem
+from lttune.core.plan import KernelPlan, LtPlan
+from lttune.core.problem import Problem
 from lttune.workloads.grids import grid, paddle_ms
 
 ROWS = 100_000

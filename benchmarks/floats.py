@@ -20,8 +20,8 @@ import torch
 import lttune
 from benchmarks import harness
 from lttune.cuda import driver
-from lttune.cuda.matmul import Matmul
-from lttune.ops.call import Call
+from lttune.cuda.lt.matmul import Matmul
+from lttune.kernels.call import Call
 
 FORMS = {
     "bf16": {"dtype": "bf16"},

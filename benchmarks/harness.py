@@ -16,8 +16,9 @@ import ml_dtypes
 import numpy
 
 import lttune
-from lttune.cuda import cublaslt, driver
-from lttune.cuda.matmul import Geometry, Matmul
+from lttune.cuda import driver
+from lttune.cuda.lt import cublaslt
+from lttune.cuda.lt.matmul import Geometry, Matmul
 from lttune.workloads.models import model_layers
 
 REFERENCE_MS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)

@@ -14,7 +14,7 @@ from datetime import datetime
 
 import lttune
 from lttune.cli.inspect import cache_path
-from lttune.tuning import schedule
+from lttune.tuning.workers import schedule
 
 
 def recorded_seconds(path):

@@ -17,7 +17,7 @@ import transformers
 import lttune.torch
 from benchmarks import harness
 from benchmarks.torch_graphs import race_graphs
-from lttune.resources import data_folder
+from lttune.core.resources import data_folder
 from tests.plain_int8 import plain_twin
 
 CONTEXT, PREFILL = 512, 2048

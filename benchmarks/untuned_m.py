@@ -10,7 +10,7 @@ from functools import partial
 import lttune
 from benchmarks import harness
 from lttune.cache.lookup import Cache
-from lttune.resources import data_folder
+from lttune.core.resources import data_folder
 
 CACHE = data_folder("caches") / "h100-llama-3.1-8b.csv"
 MS = (520, 800, 1100, 1300, 1700, 2100, 2500, 3200)

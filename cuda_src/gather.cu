@@ -23,7 +23,7 @@ struct Schedule {
   const int* in_rows;      // For each step. Divided by slots_per_row, they are rows of x.
 };
 
-// Mirrors bind in lttune/ops/gather_plans.py.
+// Mirrors bind in lttune/ops/gather/plans.py.
 struct Arguments {
   Gemm gemm;  // Of the first group, on all rows of x.
   Schedule schedule;

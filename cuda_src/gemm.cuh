@@ -12,7 +12,7 @@
 constexpr Dtype kOutDtype = Dtype::OUT_DTYPE;
 constexpr bool kOutIsHalf = kOutDtype == Dtype::float16 || kOutDtype == Dtype::bfloat16;
 
-// Mirrors Call.packed in lttune/ops/call.py. Strides count elements.
+// Mirrors Call.packed in lttune/kernels/call.py. Strides count elements.
 struct Gemm {
   const int8_t* x;
   const int8_t* w;

@@ -5,7 +5,7 @@
 #include "gemm.cuh"
 #include "tma.cuh"
 
-// Mirrors Hopper.bind in lttune/ops/hopper.py.
+// Mirrors Hopper.bind in lttune/kernels/hopper.py.
 //
 // A cluster is cluster_m x cluster_n x split_k blocks, each a power of two. Blocks side by side
 // in N need the same rows of x, so each loads a slice and multicasts it; likewise w along M.

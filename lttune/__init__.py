@@ -10,13 +10,13 @@ from lttune.errors import Error
 
 if TYPE_CHECKING:
     from lttune.cache.lookup import load
-    from lttune.choice import explain
-    from lttune.paddle_compat import tune_cublaslt_gemm
-    from lttune.rulebook import Rulebook
-    from lttune.runtime import gather_gemm_scatter, gemm, gemm_dequant, quantize
-    from lttune.slicing import row_slices
+    from lttune.core.slicing import row_slices
+    from lttune.paddle.compat import tune_cublaslt_gemm
+    from lttune.runtime.calls import gather_gemm_scatter, gemm, gemm_dequant, quantize
+    from lttune.runtime.choice import explain
+    from lttune.runtime.rulebook import Rulebook
+    from lttune.runtime.user_kernels import Kernel
     from lttune.tuning.api import tune
-    from lttune.user_kernels import Kernel
 
 __all__ = [
     "Error",
@@ -35,17 +35,17 @@ __all__ = [
 
 # Imported on first use, so that a program which only reads a cache pays for nothing else.
 _HOMES = {
-    "Kernel": "lttune.user_kernels",
-    "Rulebook": "lttune.rulebook",
-    "explain": "lttune.choice",
-    "gather_gemm_scatter": "lttune.runtime",
-    "gemm": "lttune.runtime",
-    "gemm_dequant": "lttune.runtime",
+    "Kernel": "lttune.runtime.user_kernels",
+    "Rulebook": "lttune.runtime.rulebook",
+    "explain": "lttune.runtime.choice",
+    "gather_gemm_scatter": "lttune.runtime.calls",
+    "gemm": "lttune.runtime.calls",
+    "gemm_dequant": "lttune.runtime.calls",
     "load": "lttune.cache.lookup",
-    "quantize": "lttune.runtime",
-    "row_slices": "lttune.slicing",
+    "quantize": "lttune.runtime.calls",
+    "row_slices": "lttune.core.slicing",
     "tune": "lttune.tuning.api",
-    "tune_cublaslt_gemm": "lttune.paddle_compat",
+    "tune_cublaslt_gemm": "lttune.paddle.compat",
 }
 
 

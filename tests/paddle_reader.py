@@ -2,7 +2,7 @@
 
 import re
 
-from lttune.plan import LtPlan
+from lttune.core.plan import LtPlan
 
 ROW = re.compile(rb"(-?\d+,){11}\d+(\.\d+)?(e-?\d+)?\n")
 

@@ -1,8 +1,8 @@
 import pytest
 
 import lttune
-from lttune.problem import Problem, Shape
-from lttune.recording import Recorder
+from lttune.core.problem import Problem, Shape
+from lttune.runtime.recording import Recorder
 from lttune.workloads.shape_files import read_shapes
 
 

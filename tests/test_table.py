@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
+from lttune.core.table import escaped, open_table, real_number, unescaped, whole_number
 from lttune.errors import FileError
-from lttune.table import escaped, open_table, real_number, unescaped, whole_number
 
 CLEAN = "K,N\n1,2\n3,4\n"
 

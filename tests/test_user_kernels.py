@@ -10,7 +10,7 @@ import pytest
 import lttune
 from lttune.cuda import nvrtc
 from lttune.cuda.user_launch import launch_sizes, packed
-from lttune.ops.user_kernel import UserKernel
+from lttune.ops.custom.operation import UserKernel
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -1,4 +1,4 @@
-// From a cache to a cublasLtMatmulAlgo_t. The counterpart of lttune/cuda/algorithms.py.
+// From a cache to a cublasLtMatmulAlgo_t. The counterpart of lttune/cuda/lt/algorithms.py.
 #pragma once
 
 #include <cublasLt.h>

@@ -1,5 +1,5 @@
 // The row that a running program gets: one tuned on its own GPU and cuBLASLt version.
-// The counterpart of lttune/cache/selection.py and lttune/choice.py.
+// The counterpart of lttune/cache/selection.py and lttune/runtime/choice.py.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// CSV files as people and spreadsheets save them. The counterpart of lttune/table.py.
+// CSV files as people and spreadsheets save them. The counterpart of lttune/core/table.py.
 #pragma once
 
 #include <algorithm>

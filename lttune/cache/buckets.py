@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lttune.problem import Shape
+from lttune.core.problem import Shape
 
 Layer = tuple[int, int]  # K and N
 

@@ -8,9 +8,9 @@ from operator import itemgetter
 from typing import TypeVar
 
 from lttune.cache.entry import Entry, Origin, Role, Settings, Source
-from lttune.plan import KernelPlan, LtPlan, Plan
-from lttune.problem import Problem
-from lttune.table import real_number, unescaped, whole_number
+from lttune.core.plan import KernelPlan, LtPlan, Plan
+from lttune.core.problem import Problem
+from lttune.core.table import real_number, unescaped, whole_number
 
 FORMAT = 1
 

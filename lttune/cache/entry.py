@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from lttune.plan import Plan
-from lttune.problem import Problem
+from lttune.core.plan import Plan
+from lttune.core.problem import Problem
 
 DEFAULT_WORKSPACE_BYTES = 32 * 2**20
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from lttune.cache.entry import Entry, Key, Role
 from lttune.cache.reading import read
+from lttune.core.forms import dtype_name
 from lttune.errors import ArgumentError
-from lttune.forms import dtype_name
 
 ON_MISMATCH = ("default", "use", "error")
 # Answers kept for repeated lookups; a server meets a bounded set of shapes.

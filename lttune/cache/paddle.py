@@ -9,8 +9,8 @@ from lttune.cache.entry import Entry, Role, Source
 from lttune.cache.lookup import newest, on_machine
 from lttune.cache.reading import read
 from lttune.cache.writing import check_writable, csv_text, has_content, replace_file
+from lttune.core.plan import LtPlan, Plan
 from lttune.errors import FileError
-from lttune.plan import LtPlan, Plan
 
 # A row loses when the default beats it by more than a race's noise.
 _LOSING_SPEEDUP = 0.99

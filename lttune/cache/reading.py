@@ -7,8 +7,8 @@ from pathlib import Path
 
 from lttune.cache.columns import COLUMNS, PADDLE_COLUMNS, entry_parser
 from lttune.cache.entry import Entry
+from lttune.core.table import Table, is_numeric_row, open_table, unescaped
 from lttune.errors import CacheWarning
-from lttune.table import Table, is_numeric_row, open_table, unescaped
 
 
 @dataclass(frozen=True)

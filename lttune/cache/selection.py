@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 
 from lttune.cache.entry import Entry, Origin
 from lttune.cache.lookup import Cache, closest
+from lttune.core.plan import KernelPlan
+from lttune.core.problem import Problem
 from lttune.errors import CacheWarning, MismatchError
-from lttune.plan import KernelPlan
-from lttune.problem import Problem
 
 _warned: WeakKeyDictionary[Cache, set[str]] = WeakKeyDictionary()
 

@@ -16,8 +16,8 @@ from lttune.cache.columns import COLUMNS, Cell, to_cells
 from lttune.cache.entry import Entry
 from lttune.cache.lookup import newest
 from lttune.cache.reading import Contents, read
+from lttune.core.table import escaped
 from lttune.errors import CacheWarning, FileError, file_errors
-from lttune.table import escaped
 
 
 def csv_text(rows: Iterable[Iterable[Cell]]) -> str:

@@ -11,10 +11,10 @@ from lttune.cache.columns import to_cells
 from lttune.cache.entry import Entry
 from lttune.cache.lookup import Cache, filtered, load
 from lttune.cli.output import note, print_entries, printable, warn
+from lttune.core.problem import USER_KERNEL
+from lttune.core.resources import data_folder
 from lttune.cuda.diagnosis import diagnose
 from lttune.ops import GEMM, NAMES
-from lttune.problem import USER_KERNEL
-from lttune.resources import data_folder
 
 
 def cache_path(name: str) -> Path:

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from lttune.cache.entry import Entry
-from lttune.problem import Problem
+from lttune.core.problem import Problem
 from lttune.report.text import aligned
-from lttune.tuning.schedule import cost
+from lttune.tuning.workers.schedule import cost
 
 # Column of the report's frame, heading and format.
 _COLUMNS = (

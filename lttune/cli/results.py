@@ -10,10 +10,10 @@ from lttune.cache.comparison import compare
 from lttune.cache.lookup import load
 from lttune.cli.inspect import cache_path
 from lttune.cli.output import note, printable
-from lttune.problem import USER_KERNEL
+from lttune.core.problem import USER_KERNEL
 from lttune.report import differences
 from lttune.report.text import counted
-from lttune.tuning.live import LiveBackend
+from lttune.tuning.backends.live import LiveBackend
 from lttune.tuning.verification import Verification
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)

@@ -15,10 +15,10 @@ from lttune.cache.writing import csv_text
 from lttune.cli import values
 from lttune.cli.inspect import write_paddle_file
 from lttune.cli.output import note, print_entries, progress
+from lttune.core.forms import SCALES
+from lttune.core.problem import DEQUANT_DTYPES
 from lttune.errors import ArgumentError
-from lttune.forms import SCALES
 from lttune.ops import GEMM, NAMES
-from lttune.problem import DEQUANT_DTYPES
 from lttune.tuning.options import Options
 from lttune.tuning.sweep import Sweep, open_sweep
 from lttune.workloads.grids import parse_list

@@ -2,8 +2,8 @@
 
 import re
 
-from lttune.forms import GATHER_DTYPES, GEMM_DTYPES, SHORT_NAMES, dtype_name
-from lttune.tuning.devices import ALL, Devices
+from lttune.core.forms import GATHER_DTYPES, GEMM_DTYPES, SHORT_NAMES, dtype_name
+from lttune.tuning.workers.devices import ALL, Devices
 
 _UNIT_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from lttune.cuda import cublaslt, driver, nvrtc
+from lttune.cuda import driver, nvrtc
+from lttune.cuda.checking.workbench import BUILD
 from lttune.cuda.kernels import Kernel
 from lttune.cuda.libraries import load_cupy, load_library
-from lttune.cuda.workbench import BUILD
+from lttune.cuda.lt import cublaslt
 from lttune.errors import Error, SetupError
 
 

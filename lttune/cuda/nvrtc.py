@@ -13,9 +13,9 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from lttune.core.resources import data_folder
 from lttune.cuda.libraries import cuda_headers, load_library
 from lttune.errors import CudaError, file_errors
-from lttune.resources import data_folder
 
 
 @dataclass(frozen=True)

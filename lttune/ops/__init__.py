@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lttune.core.problem import CONSTANT_WEIGHTS, Problem, Shape
 from lttune.errors import ArgumentError
-from lttune.ops.float_gemm import FloatGemm
-from lttune.ops.gather import GatherGemmScatter
-from lttune.ops.gemm import Gemm
-from lttune.ops.gemm_dequant import GemmDequant
+from lttune.ops.dense.float_gemm import FloatGemm
+from lttune.ops.dense.gemm import Gemm
+from lttune.ops.dense.gemm_dequant import GemmDequant
+from lttune.ops.gather.operation import GatherGemmScatter
 from lttune.ops.operation import Operation
-from lttune.problem import CONSTANT_WEIGHTS, Problem, Shape
 
 GEMM, GEMM_DEQUANT, GATHER = Gemm(), GemmDequant(), GatherGemmScatter()
 _ALL: tuple[Operation[Any], ...] = GEMM, GEMM_DEQUANT, FloatGemm(), GATHER

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lttune.core.forms import dtype_name
+from lttune.core.problem import DEQUANT_DTYPES, ITEM_BYTES, MAX_K
 from lttune.cuda.arrays import ArrayKind, Layout
 from lttune.errors import ArgumentError
-from lttune.forms import dtype_name
-from lttune.problem import DEQUANT_DTYPES, ITEM_BYTES, MAX_K
 
 # An array's layout, a float's bits, None if absent, or the type of anything else.
 Described = Layout | bytes | type | None

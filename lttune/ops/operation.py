@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from lttune.cache.entry import Entry, Role, Settings
+from lttune.core.plan import Plan
+from lttune.core.problem import Problem, Shape
+from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.driver import Gpu
-from lttune.cuda.matmul import Fit
-from lttune.cuda.workbench import Workbench
-from lttune.ops.call import Bound
-from lttune.ops.space import Space
-from lttune.plan import Plan
-from lttune.problem import Problem, Shape
+from lttune.cuda.lt.matmul import Fit
+from lttune.kernels.call import Bound
+from lttune.kernels.space import Space
 
 # At the power limit, how long the card has been under load moves one plan against another by this
 # much. So a smaller lead in one race may be a loss in a model.

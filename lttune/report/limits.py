@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from lttune.cache.entry import Entry
-from lttune.forms import GEMM_DTYPES
+from lttune.core.forms import GEMM_DTYPES
+from lttune.core.problem import ITEM_BYTES
 from lttune.ops import GEMM, GEMM_DEQUANT
-from lttune.problem import ITEM_BYTES
 
 
 class Datasheet(NamedTuple):

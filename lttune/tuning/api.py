@@ -7,10 +7,10 @@ from typing import Any
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.cache.lookup import Cache
+from lttune.core.forms import asked_variant, checked_form, dtype_name
+from lttune.core.problem import Shape
 from lttune.errors import ArgumentError
-from lttune.forms import asked_variant, checked_form, dtype_name
 from lttune.ops import NAMES
-from lttune.problem import Shape
 from lttune.tuning.options import Options
 from lttune.tuning.sweep import run_sweep
 from lttune.workloads.grids import check_count

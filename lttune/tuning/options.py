@@ -7,15 +7,15 @@ from functools import partial
 from pathlib import Path
 
 from lttune.cache.entry import Settings
+from lttune.core.problem import DEQUANT_DTYPES, Problem, Shape
 from lttune.errors import ArgumentError
 from lttune.ops import NAMES, problems_of
-from lttune.problem import DEQUANT_DTYPES, Problem, Shape
-from lttune.tuning.backend import Backend
-from lttune.tuning.devices import Devices, visible_devices
-from lttune.tuning.live import LiveBackend
-from lttune.tuning.replay import ReplayBackend
-from lttune.tuning.supervisor import Supervisor
-from lttune.tuning.worker import InlineWorker, Recipe, Worker
+from lttune.tuning.backends.backend import Backend
+from lttune.tuning.backends.live import LiveBackend
+from lttune.tuning.backends.replay import ReplayBackend
+from lttune.tuning.workers.devices import Devices, visible_devices
+from lttune.tuning.workers.supervisor import Supervisor
+from lttune.tuning.workers.worker import InlineWorker, Recipe, Worker
 
 MAX_WORKSPACE_BYTES = 2**32
 
@@ -64,7 +64,7 @@ class Options:
         )
         remote = recipe(self.backend_maker())
         if self.ray is not None:
-            from lttune.tuning.ray_workers import ray_workers
+            from lttune.tuning.workers.ray_workers import ray_workers
 
             with ray_workers(self.ray, remote) as workers:
                 yield workers

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from lttune.cache.entry import Entry, Origin, Role
 from lttune.cache.writing import CacheFile
+from lttune.core.plan import Plan
+from lttune.core.problem import Problem, Shape
 from lttune.errors import ArgumentError, CacheWarning, TuningError
 from lttune.ops import OPERATIONS
 from lttune.ops.operation import Goal
-from lttune.plan import Plan
-from lttune.problem import Problem, Shape
-from lttune.tuning import schedule
-from lttune.tuning.fleet import Fleet
+from lttune.tuning.backends.replay import ReplayBackend
+from lttune.tuning.backends.trials import TrialsFile
 from lttune.tuning.options import Options
-from lttune.tuning.replay import ReplayBackend
-from lttune.tuning.trials import TrialsFile
-from lttune.tuning.worker import Job
+from lttune.tuning.workers import schedule
+from lttune.tuning.workers.fleet import Fleet
+from lttune.tuning.workers.worker import Job
 from lttune.workloads.request import Request
 
 Workload = Request | Sequence[Shape]

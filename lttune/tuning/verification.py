@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Entry, Role, Settings
 from lttune.cache.selection import belongs, nearest_machine
+from lttune.core.forms import checked_form
+from lttune.core.problem import CONSTANT_WEIGHTS, DEQUANT_DTYPES, Problem, Shape
 from lttune.errors import ArgumentError, TuningError
-from lttune.forms import checked_form
 from lttune.ops import operation_of, problems_of
 from lttune.ops.operation import POWER_SWAY
-from lttune.problem import CONSTANT_WEIGHTS, DEQUANT_DTYPES, Problem, Shape
-from lttune.tuning import race, schedule
-from lttune.tuning.backend import Backend, Track
+from lttune.tuning.backends.backend import Backend, Track
 from lttune.tuning.options import MAX_WORKSPACE_BYTES
-from lttune.tuning.screening import Screening
+from lttune.tuning.search import race
+from lttune.tuning.search.screening import Screening
+from lttune.tuning.workers import schedule
 
 # A row is slower if it loses by more than the power limit's sway in each of so many races, as one
 # chance loss in hundreds of rows would stop a deployment.

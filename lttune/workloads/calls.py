@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lttune.core.forms import GEMM_DTYPES, Terms, checked_form, out_dtypes
+from lttune.core.problem import FP8, HALF_DTYPES, Shape
 from lttune.errors import ArgumentError, CacheWarning, FileError
-from lttune.forms import GEMM_DTYPES, Terms, checked_form, out_dtypes
-from lttune.problem import FP8, HALF_DTYPES, Shape
 from lttune.workloads.grids import MAX_SHAPES
 
 ROW_SCALES = ("aScaleMode=OUTER_VEC_32F", "bScaleMode=OUTER_VEC_32F")

@@ -13,8 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from lttune.core.problem import Shape
 from lttune.errors import CacheWarning, FileError, file_errors
-from lttune.problem import Shape
 from lttune.workloads.calls import tunable_shapes
 from lttune.workloads.command import Command
 from lttune.workloads.cublaslt_log import traced_calls

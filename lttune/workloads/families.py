@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lttune.problem import MAX_SIZE
+from lttune.core.problem import MAX_SIZE
 
 # The most heads or layers. More is a typing mistake, and would make the loops over them slow.
 MAX_COUNT = 4096

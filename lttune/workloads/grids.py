@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from lttune.core.problem import Shape, checked_size
 from lttune.errors import ArgumentError
-from lttune.problem import Shape, checked_size
 
 # At a few shapes a second, more than this is days of tuning.
 MAX_SHAPES = 100_000

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
+from lttune.core.forms import asked_variant, checked_form
+from lttune.core.problem import Shape
 from lttune.errors import ArgumentError
-from lttune.forms import asked_variant, checked_form
-from lttune.problem import Shape
 from lttune.workloads.grids import grid, paddle_ms
 from lttune.workloads.models import model_layers
 from lttune.workloads.shape_files import of_dtype, read_shapes, with_ms

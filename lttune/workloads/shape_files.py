@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from lttune.core.forms import checked_form
+from lttune.core.problem import USER_KERNEL, Shape, checked_size
+from lttune.core.table import Table, is_numeric_row, open_table, whole_number
 from lttune.errors import CacheWarning, FileError
-from lttune.forms import checked_form
-from lttune.problem import USER_KERNEL, Shape, checked_size
-from lttune.table import Table, is_numeric_row, open_table, whole_number
 from lttune.workloads.calls import tunable_shapes
 from lttune.workloads.cublaslt_log import is_log, log_calls
 from lttune.workloads.grids import check_count, paddle_ms

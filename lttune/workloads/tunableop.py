@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from lttune.table import Table, is_comment
+from lttune.core.table import Table, is_comment
 from lttune.workloads.calls import ROW_SCALES, Call, input_dtype
 
 _OPERATOR = re.compile(r"(\w+?)tunableop_(\w+)_[nt]{2}")

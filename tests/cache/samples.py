@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lttune.cache.entry import Entry, Origin, Role, Settings, Source
 from lttune.cache.writing import CacheFile
-from lttune.plan import LtPlan
-from lttune.problem import Problem
+from lttune.core.plan import LtPlan
+from lttune.core.problem import Problem
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "released" / "cache-format-1.csv"
 # A row of each other operation. Only the two GEMMs' times come from a GPU.

@@ -1,7 +1,7 @@
 import pytest
 
 from lttune.cache.buckets import ANY_M, Reach, bucket, reaches
-from lttune.problem import Shape
+from lttune.core.problem import Shape
 
 LAYER = frozenset([(512, 1024)])
 

@@ -3,7 +3,7 @@ import pytest
 from lttune.cache.columns import COLUMNS, to_cells
 from lttune.cache.entry import Origin, Role, Settings, Source
 from lttune.cache.reading import read
-from lttune.plan import KernelPlan, LtPlan
+from lttune.core.plan import KernelPlan, LtPlan
 from tests.cache.samples import dequant, entry, write_cache
 
 ALL_DISTINCT = LtPlan(

@@ -9,8 +9,8 @@ from lttune.cache.buckets import reaches
 from lttune.cache.entry import Role, Source
 from lttune.cache.lookup import Cache
 from lttune.cache.paddle import cautions, paddle_rows, write_paddle
+from lttune.core.plan import KernelPlan, LtPlan
 from lttune.errors import ArgumentError, FileError
-from lttune.plan import KernelPlan, LtPlan
 from tests.cache.samples import A100, FORMAT_1, H100, LATE, PADDLE_TEXT, entry
 from tests.paddle_reader import PaddleReader
 

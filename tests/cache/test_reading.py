@@ -8,10 +8,10 @@ import lttune
 from lttune.cache.columns import COLUMNS, PADDLE_COLUMNS
 from lttune.cache.entry import Entry, Origin, Role, Settings, Source
 from lttune.cache.reading import read
+from lttune.core.plan import KernelPlan, LtPlan
+from lttune.core.problem import Problem
+from lttune.core.resources import data_folder
 from lttune.errors import CacheWarning, FileError
-from lttune.plan import KernelPlan, LtPlan
-from lttune.problem import Problem
-from lttune.resources import data_folder
 from tests.cache.samples import FORMAT_1, OPERATIONS, PADDLE_TEXT, read_rows, write_rows
 
 

@@ -4,9 +4,9 @@ import lttune
 from lttune.cache.entry import Origin, Role
 from lttune.cache.lookup import Cache
 from lttune.cache.selection import select
+from lttune.core.plan import KernelPlan
+from lttune.core.problem import Problem
 from lttune.errors import ArgumentError, CacheWarning, MismatchError
-from lttune.plan import KernelPlan
-from lttune.problem import Problem
 from tests.cache.samples import A100, FORMAT_1, H100, NEWER_H100, dequant, entry
 
 PROBLEM = Problem(1, 512, 1024)

@@ -7,7 +7,7 @@ import pytest
 
 from lttune import load
 from lttune.cache.entry import Role
-from lttune.plan import KernelPlan, LtPlan
+from lttune.core.plan import KernelPlan, LtPlan
 from tests.cache.samples import A100, LATE, OPERATIONS, entry, read_rows, write_cache, write_rows
 
 

@@ -3,7 +3,7 @@
 from dataclasses import astuple
 
 import lttune
-from lttune.plan import LtPlan
+from lttune.core.plan import LtPlan
 from tests.cpp.programs import run
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from lttune.core.resources import data_folder
 from lttune.cuda.libraries import load_library
-from lttune.resources import data_folder
 from tests.cuda import headers
 
 HERE = Path(__file__).parent

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from lttune.cuda import algorithms, cublaslt
-from lttune.plan import LtPlan
+from lttune.core.plan import LtPlan
+from lttune.cuda.lt import algorithms, cublaslt
 from tests.cache.samples import FORMAT_1, entry, write_cache
 from tests.cpp.programs import EXAMPLE, HERE, build, cuda_flags, run
 

@@ -8,10 +8,10 @@ import pytest
 import lttune
 from lttune.cache.entry import Origin, Role, Source
 from lttune.cache.selection import select
+from lttune.core.plan import KernelPlan, LtPlan
+from lttune.core.problem import Problem
+from lttune.core.resources import data_folder
 from lttune.errors import ArgumentError, MismatchError
-from lttune.plan import KernelPlan, LtPlan
-from lttune.problem import Problem
-from lttune.resources import data_folder
 from tests.cache.samples import A100, EARLY, FORMAT_1, H100, LATE, NEWER_H100, entry, write_cache
 from tests.cpp.answers import entry_fields, plan_fields, python_entries
 

@@ -10,11 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lttune.cuda import nvrtc, reference, workbench
-from lttune.ops import GATHER, float_gemm, fused, gather_plans, gather_tiles, quantize
-from lttune.ops.call import Call
-from lttune.problem import DEQUANT_DTYPES, FP8, HALF_DTYPES, Problem
-from lttune.resources import data_folder
+from lttune.core.problem import DEQUANT_DTYPES, FP8, HALF_DTYPES, Problem
+from lttune.core.resources import data_folder
+from lttune.cuda import nvrtc
+from lttune.cuda.checking import reference, workbench
+from lttune.kernels import fused, gather_tiles, quantize
+from lttune.kernels.call import Call
+from lttune.ops import GATHER
+from lttune.ops.dense import float_gemm
+from lttune.ops.gather import plans as gather_plans
 
 ARCHS = (80, 89, 90, 120)
 ONLY_ON = {"hopper": (90,)}

@@ -5,10 +5,10 @@ from ctypes import byref, c_int64, c_size_t, sizeof
 import pytest
 
 import lttune
-from lttune.cuda import cublaslt
-from lttune.cuda.cublaslt import DataType, DescAttribute, Status
 from lttune.cuda.libraries import load_library
-from lttune.cuda.matmul import Descriptors, Geometry
+from lttune.cuda.lt import cublaslt
+from lttune.cuda.lt.cublaslt import DataType, DescAttribute, Status
+from lttune.cuda.lt.matmul import Descriptors, Geometry
 from lttune.errors import CudaError, SetupError
 from tests.cuda.headers import constants
 

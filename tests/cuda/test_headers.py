@@ -6,8 +6,8 @@ from enum import IntEnum
 
 import pytest
 
-from lttune import cublaslt_names
-from lttune.cuda import algorithms, cublaslt
+from lttune.core import cublaslt_names
+from lttune.cuda.lt import algorithms, cublaslt
 from tests.cuda import headers
 
 PREFIXES = {

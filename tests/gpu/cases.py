@@ -8,8 +8,8 @@ import numpy as np
 import lttune
 from lttune.cache.entry import Entry, Origin, Role
 from lttune.cache.lookup import Cache
+from lttune.core.problem import Problem
 from lttune.cuda.libraries import load_cupy
-from lttune.problem import Problem
 
 DTYPES = {
     "bfloat16": ml_dtypes.bfloat16,

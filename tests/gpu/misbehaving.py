@@ -8,7 +8,7 @@ import numpy
 from lttune.cache.entry import Settings
 from lttune.cuda import nvrtc
 from lttune.cuda.libraries import load_cupy
-from lttune.tuning.live import LiveBackend
+from lttune.tuning.backends.live import LiveBackend
 
 # An absolute path takes the place of the folder cuda_src.
 BUILD = nvrtc.Build(str(Path(__file__).with_suffix("")))

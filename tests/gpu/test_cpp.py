@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import lttune
-from lttune.cuda.algorithms import Types, to_algo
-from lttune.plan import KernelPlan, LtPlan
+from lttune.core.plan import KernelPlan, LtPlan
+from lttune.cuda.lt.algorithms import Types, to_algo
 from tests.cache.samples import write_cache
 from tests.cpp.programs import EXAMPLE, build, cuda_flags, run
 

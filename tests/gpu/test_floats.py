@@ -10,9 +10,9 @@ from click.testing import CliRunner
 import lttune
 from lttune.cache.entry import Settings
 from lttune.cli import main
-from lttune.ops.float_gemm import PLAIN
-from lttune.problem import FP8, Problem
-from lttune.tuning.live import LiveBackend
+from lttune.core.problem import FP8, Problem
+from lttune.ops.dense.float_gemm import PLAIN
+from lttune.tuning.backends.live import LiveBackend
 from tests.gpu.cases import DTYPES, Padded
 
 TYPES = [

@@ -10,8 +10,9 @@ import lttune
 from lttune.cache.entry import Entry, Origin, Role
 from lttune.cache.lookup import Cache
 from lttune.cli import main
-from lttune.ops import GATHER, gather_tiles
-from lttune.problem import Problem
+from lttune.core.problem import Problem
+from lttune.kernels import gather_tiles
+from lttune.ops import GATHER
 from tests.gpu.cases import DTYPES, GUARD_BYTES, Padded, dequantized, random_int8
 from tests.voxels import Layer, surface_points
 

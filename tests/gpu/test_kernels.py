@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from lttune.cuda.matmul import Geometry
-from lttune.ops import fused
-from lttune.ops.call import Call
-from lttune.problem import DEQUANT_DTYPES
+from lttune.core.problem import DEQUANT_DTYPES
+from lttune.cuda.lt.matmul import Geometry
+from lttune.kernels import fused
+from lttune.kernels.call import Call
 from tests.gpu.cases import Case, forcing
 
 TILES = [

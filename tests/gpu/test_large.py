@@ -6,11 +6,12 @@ import pytest
 
 import lttune
 from lttune.cache.entry import Settings
-from lttune.cuda.matmul import Geometry, Matmul
-from lttune.ops import fused, unfused
-from lttune.ops.call import Call
-from lttune.problem import FP8, Problem
-from lttune.tuning.live import LiveBackend
+from lttune.core.problem import FP8, Problem
+from lttune.cuda.lt.matmul import Geometry, Matmul
+from lttune.kernels import fused
+from lttune.kernels.call import Call
+from lttune.ops.dense import unfused
+from lttune.tuning.backends.live import LiveBackend
 from tests.gpu.cases import forcing
 from tests.gpu.programs import run_python
 

@@ -8,12 +8,13 @@ import pytest
 import lttune
 from lttune.cache.entry import Origin, Source
 from lttune.cache.lookup import Cache
-from lttune.cuda.matmul import Geometry, Matmul
+from lttune.core.plan import KernelPlan, LtPlan
+from lttune.core.problem import MAX_K
+from lttune.cuda.lt.matmul import Geometry, Matmul
 from lttune.errors import CacheWarning
-from lttune.ops import fused, unfused
-from lttune.ops.call import Call
-from lttune.plan import KernelPlan, LtPlan
-from lttune.problem import MAX_K
+from lttune.kernels import fused
+from lttune.kernels.call import Call
+from lttune.ops.dense import unfused
 from tests.gpu.cases import DTYPES, Case, dequantized, exact_sums, forcing, random_int8
 
 AWKWARD = [

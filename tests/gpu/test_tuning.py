@@ -6,13 +6,13 @@ from click.testing import CliRunner
 import lttune
 from lttune.cache.entry import Settings
 from lttune.cli import main
-from lttune.cuda import algorithms
-from lttune.cuda.matmul import Geometry, Matmul
-from lttune.ops import lt_plans
-from lttune.plan import LtPlan
-from lttune.problem import Problem
-from lttune.tuning.backend import Failure, Launches
-from lttune.tuning.live import LiveBackend
+from lttune.core.plan import LtPlan
+from lttune.core.problem import Problem
+from lttune.cuda.lt import algorithms
+from lttune.cuda.lt.matmul import Geometry, Matmul
+from lttune.ops.dense import lt_plans
+from lttune.tuning.backends.backend import Failure, Launches
+from lttune.tuning.backends.live import LiveBackend
 from tests.gpu.cases import Case
 from tests.paddle_reader import PaddleReader
 

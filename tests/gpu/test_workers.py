@@ -11,13 +11,13 @@ from click.testing import CliRunner
 import lttune
 from lttune.cache.entry import Settings
 from lttune.cli import main
+from lttune.core.plan import LtPlan
+from lttune.core.problem import Problem
 from lttune.cuda import driver, nvrtc
 from lttune.errors import CacheWarning
-from lttune.plan import LtPlan
-from lttune.problem import Problem
-from lttune.tuning import process
-from lttune.tuning.live import LiveBackend
+from lttune.tuning.backends.live import LiveBackend
 from lttune.tuning.options import Options
+from lttune.tuning.workers import process
 from tests.cache.samples import write_cache
 from tests.gpu.misbehaving import BUILD, Misbehaving
 

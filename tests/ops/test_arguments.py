@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 import lttune
+from lttune.core.problem import FP8, Problem
 from lttune.ops import OPERATIONS
 from lttune.ops.arguments import Alignments
-from lttune.ops.gather_arguments import gather_call
-from lttune.ops.gemm_arguments import gemm_call
-from lttune.problem import FP8, Problem
+from lttune.ops.dense.arguments import gemm_call
+from lttune.ops.gather.arguments import gather_call
 
 KIND = SimpleNamespace(name="PyTorch", strides_are_bytes=False)
 ALIGNED = Alignments(256, 256, 16)

@@ -5,12 +5,13 @@ import random
 import pytest
 
 from lttune.cache.entry import Entry, Origin, Role
+from lttune.core.plan import KernelPlan
+from lttune.core.problem import DEQUANT_DTYPES, MAX_K, MAX_SIZE, Problem
 from lttune.cuda.driver import Gpu
-from lttune.cuda.matmul import Geometry
-from lttune.ops import GEMM_DEQUANT, fused
-from lttune.ops.call import Call
-from lttune.plan import KernelPlan
-from lttune.problem import DEQUANT_DTYPES, MAX_K, MAX_SIZE, Problem
+from lttune.cuda.lt.matmul import Geometry
+from lttune.kernels import fused
+from lttune.kernels.call import Call
+from lttune.ops import GEMM_DEQUANT
 
 KIB, MIB = 2**10, 2**20
 GPUS = [

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import lttune
-from lttune.ops import gather_tiles
-from lttune.ops.gather_table import TILE_ROWS, Table, checked_rows, schedule
+from lttune.kernels import gather_tiles
+from lttune.ops.gather.table import TILE_ROWS, Table, checked_rows, schedule
 from tests.voxels import Layer, surface_points
 
 

@@ -3,8 +3,8 @@
 import csv
 from pathlib import Path
 
-from lttune.plan import LtPlan
-from lttune.tuning.trials import PLAN_COLUMNS
+from lttune.core.plan import LtPlan
+from lttune.tuning.backends.trials import PLAN_COLUMNS
 
 H100 = Path(__file__).parents[1] / "data" / "h100-trials.csv.gz"
 H100_SHAPES = [(m, 1024, 2048) for m in (1, 64, 512)]

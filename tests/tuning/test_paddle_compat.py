@@ -5,7 +5,7 @@ import pytest
 
 import lttune
 from lttune.errors import ArgumentError, CacheWarning, FileError
-from lttune.tuning.replay import ReplayBackend
+from lttune.tuning.backends.replay import ReplayBackend
 from tests.paddle_reader import PaddleReader
 from tests.tuning.recordings import DEFAULT, FAST, FASTEST, trial, write_trials
 
@@ -28,7 +28,7 @@ def record(in_scratch_folder, monkeypatch):
         ]
         write_trials(Path("gpu.csv"), rows)
 
-    for module in ("lttune.tuning.options", "lttune.paddle_compat"):
+    for module in ("lttune.tuning.options", "lttune.paddle.compat"):
         monkeypatch.setattr(f"{module}.LiveBackend", lambda s: ReplayBackend(Path("gpu.csv"), s))
     write({DEFAULT: 10, FAST: 8})
     return write

@@ -7,14 +7,14 @@ from contextlib import nullcontext
 import pytest
 
 from lttune.cache.entry import Origin
-from lttune.cuda.matmul import Fit
+from lttune.core.problem import Problem
+from lttune.cuda.lt.matmul import Fit
+from lttune.kernels.space import Axis, Family, Space
 from lttune.ops.operation import Goal
-from lttune.ops.space import Axis, Family, Space
-from lttune.problem import Problem
-from lttune.tuning import race
-from lttune.tuning.experience import Experience, Lesson
-from lttune.tuning.tuner import Tuner
-from lttune.tuning.worker import InlineWorker, Job, Recipe
+from lttune.tuning.search import race
+from lttune.tuning.search.experience import Experience, Lesson
+from lttune.tuning.search.tuner import Tuner
+from lttune.tuning.workers.worker import InlineWorker, Job, Recipe
 from tests.tuning.recordings import DEFAULT, FAST, SHAPE
 
 RIVALS = [DEFAULT.changed({"tile": tile}) for tile in range(30, 90)]

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from lttune.cache.entry import Settings
-from lttune.tuning import schedule
 from lttune.tuning.options import Options
+from lttune.tuning.workers import schedule
 from lttune.workloads.request import Request
 
 PROBLEMS = schedule.ascending(Options(Settings()).problems(Request(model="llama-3.1-8b").shapes()))

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import lttune
+from lttune.core.plan import LtPlan
 from lttune.errors import CacheWarning, TuningError
-from lttune.plan import LtPlan
-from lttune.tuning.trials import PLAN_COLUMNS, WRONG_OUTPUT
+from lttune.tuning.backends.trials import PLAN_COLUMNS, WRONG_OUTPUT
 from tests.tuning.recordings import DEFAULT, FAST, FASTEST, SHAPE, read_rows, trial, write_trials
 
 RECORDING, SCREENED = Path("recording.csv"), Path("screened.csv")

@@ -9,9 +9,9 @@ import pytest
 import lttune
 from lttune.cache.entry import Role, Source
 from lttune.cache.writing import CacheFile
+from lttune.core.plan import LtPlan
 from lttune.errors import ArgumentError
-from lttune.plan import LtPlan
-from lttune.tuning.tuner import Tuner
+from lttune.tuning.search.tuner import Tuner
 from tests.paddle_reader import PaddleReader
 from tests.tuning.recordings import (
     DEFAULT,

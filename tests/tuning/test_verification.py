@@ -9,9 +9,9 @@ from click.testing import CliRunner
 import lttune
 from lttune.cache.entry import Role
 from lttune.cli import main
-from lttune.plan import KernelPlan
-from lttune.tuning.replay import ReplayBackend
-from lttune.tuning.trials import WRONG_OUTPUT
+from lttune.core.plan import KernelPlan
+from lttune.tuning.backends.replay import ReplayBackend
+from lttune.tuning.backends.trials import WRONG_OUTPUT
 from tests.cache.samples import write_cache
 from tests.tuning.recordings import DEFAULT, FAST, FASTEST, H100, SHAPE, trial, write_trials
 

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 import lttune
 from lttune.cli import main
 from lttune.errors import CacheWarning
-from lttune.tuning import process, worker
 from lttune.tuning.options import Options
+from lttune.tuning.workers import process, worker
 from tests.tuning import troubled
 from tests.tuning.kills import saved_ms
 from tests.tuning.recordings import (

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lttune.cache.entry import Settings
 from lttune.errors import CudaError, SetupError, TuningError
-from lttune.tuning.replay import ReplayBackend
+from lttune.tuning.backends.replay import ReplayBackend
 
 
 def segfault():

@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
+from lttune.core.problem import Shape
 from lttune.errors import CacheWarning, FileError
-from lttune.problem import Shape
 from lttune.workloads import calls, cublaslt_log
 from lttune.workloads.calls import Call
 from lttune.workloads.shape_files import read_shapes

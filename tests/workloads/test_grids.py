@@ -1,7 +1,7 @@
 import pytest
 
+from lttune.core.problem import Shape
 from lttune.errors import ArgumentError
-from lttune.problem import Shape
 from lttune.workloads.grids import grid, paddle_ms, parse_list
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from lttune.core.problem import Shape
 from lttune.errors import CacheWarning, FileError
-from lttune.problem import Shape
 from lttune.workloads.grids import paddle_ms
 from lttune.workloads.shape_files import read_shapes
 from tests.cache.samples import FORMAT_1

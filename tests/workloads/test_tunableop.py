@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from lttune.core.problem import Shape
+from lttune.core.table import Table
 from lttune.errors import FileError
-from lttune.problem import Shape
-from lttune.table import Table
 from lttune.workloads.calls import Call
 from lttune.workloads.shape_files import read_shapes
 from lttune.workloads.tunableop import tunableop_calls

@@ -1,0 +1,159 @@
+"""What tuning needs on the GPU: a stream, buffers of random data and the check of an output."""
+
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from lttune.core.problem import FP8, ITEM_BYTES, Problem
+from lttune.cuda.driver import Gpu
+from lttune.cuda.kernels import Kernel
+from lttune.cuda.libraries import cupy_errors, load_cupy
+from lttune.cuda.nvrtc import Build
+from lttune.errors import TuningError
+
+BUILD = Build("bench")
+_THREADS = 256
+# For graphs, the kernels that are loaded on first use, and small buffers.
+_HEADROOM_BYTES = 2**28
+# A model's other layers evict the weights between uses. Copies in rotation do the same, once
+# they add up to this many times the L2.
+_COLD_L2_MULTIPLE = 3
+# The random bits of a value, and the fixed ones. Floats have either sign, and sizes from 1/8 to 2.
+_VALUES = {
+    "int8": (0xFF, 0),
+    FP8: (0x9F, 0x20),
+    "float16": (0x8FFF, 0x3000),
+    "bfloat16": (0x81FF, 0x3E00),
+    "float32": (0x81FF_FFFF, 0x3E00_0000),
+    "float64": (0x803F_FFFF_FFFF_FFFF, 0x3FC0 << 48),
+}
+# Random mantissas under a fixed exponent, 2^-10 or 2^-1, keep any sum within float16's range.
+_SCALES = {"int8": (0x7F_FFFF, 0x3A80_0000), FP8: (0x7F_FFFF, 0x3F00_0000)}
+
+
+def dtype_number(dtype: str) -> int:
+    """Its Dtype in types.cuh."""
+    return list(ITEM_BYTES).index(dtype)
+
+
+class Workbench:
+    """Buffers are kept by name and only grow, as allocating costs more than a small GEMM."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._cuda = load_cupy().cuda
+        with cupy_errors(f"starting CuPy on {gpu.name}"):
+            self.stream = self._cuda.Stream(non_blocking=True)
+        self._buffers: dict[str, Any] = {}
+        self._fills = 0
+
+    def launch(self, name: str, blocks: int, argument: bytes, build: Build = BUILD) -> None:
+        Kernel(self.gpu, build, _THREADS, name=name).launcher(blocks)(self.stream.ptr, argument)
+
+    def cold_copies(self, size_bytes: int) -> int:
+        """How many copies of this size must take turns, for none to be found in L2."""
+        return math.ceil(_COLD_L2_MULTIPLE * self.gpu.l2_bytes / size_bytes)
+
+    def reserve(self, sizes_bytes: Mapping[str, int]) -> None:
+        """Make room for these buffers together, or raise a TuningError that says what they need."""
+        held = {name: self._buffers[name].size for name in sizes_bytes if name in self._buffers}
+        growth = sum(max(0, size - held.get(name, 0)) for name, size in sizes_bytes.items())
+        if not growth:
+            return
+        with cupy_errors("asking for the free memory"):
+            free = self._cuda.runtime.memGetInfo()[0] - _HEADROOM_BYTES
+        needed, available = sum(sizes_bytes.values()), free + sum(held.values())
+        if needed > available:
+            raise TuningError(
+                f"it needs {needed:,} bytes of GPU memory, and {max(0, available):,} are free"
+            )
+        if growth > free:
+            for name in held:
+                del self._buffers[name]
+
+    def buffer(self, name: str, size_bytes: int) -> int:
+        """The address of at least so many bytes, valid until more are asked for under this name."""
+        if name not in self._buffers or self._buffers[name].size < size_bytes:
+            self._buffers.pop(name, None)
+            with cupy_errors(f"allocating {size_bytes:,} bytes for {name}"):
+                self._buffers[name] = self._cuda.Memory((size_bytes // 2**20 + 1) * 2**20)
+        return int(self._buffers[name].ptr)
+
+    def _filled(
+        self, name: str, size_bytes: int, bits: tuple[int, int], item_bytes: int = 1
+    ) -> int:
+        words, repeat = math.ceil(size_bytes / 8), (2**64 - 1) // (256**item_bytes - 1)
+        address = self.buffer(name, 8 * words)
+        self._fills += 1
+        argument = struct.pack("5Q", address, words, self._fills, *(b * repeat for b in bits))
+        self.launch("fill", 8 * self.gpu.sm_count, argument)
+        return address
+
+    def random_values(self, name: str, size_bytes: int, dtype: str) -> int:
+        return self._filled(name, size_bytes, _VALUES[dtype], ITEM_BYTES[dtype])
+
+    def random_scales(self, w_count: int, x_count: int, dtype: str) -> tuple[int, int]:
+        """The scales of the weights and the activations, for inputs of this dtype."""
+        return (
+            self._filled("the weight scales", 4 * w_count, _SCALES[dtype], 4),
+            self._filled("the activation scales", 4 * x_count, _SCALES[dtype], 4),
+        )
+
+    def zeros(self, name: str, size_bytes: int) -> int:
+        return self._filled(name, size_bytes, (0, 0))
+
+    def poisoned(self, name: str, size_bytes: int) -> int:
+        address = self.buffer(name, size_bytes)
+        self.poison(address, size_bytes)
+        return address
+
+    def poison(self, address: int, size_bytes: int) -> None:
+        """All bits set: NaN in every float dtype."""
+        with cupy_errors("poisoning an output"):
+            self._cuda.runtime.memsetAsync(address, 0xFF, size_bytes, self.stream.ptr)
+
+    def copy(self, to: int, source: int, size_bytes: int) -> None:
+        """In the order of the stream, from the host or the GPU."""
+        runtime = self._cuda.runtime
+        with cupy_errors("copying to the GPU"):
+            runtime.memcpyAsync(to, source, size_bytes, runtime.memcpyDefault, self.stream.ptr)
+
+    def upload(self, name: str, values: Any) -> int:
+        """`values` is a contiguous NumPy array."""
+        address = self.buffer(name, values.nbytes)
+        self.copy(address, values.ctypes.data, values.nbytes)
+        return address
+
+    def download(self, address: int, size_bytes: int) -> bytes:
+        """Wait for the stream, then copy from the GPU."""
+        import numpy
+
+        host = numpy.empty(size_bytes, numpy.uint8)
+        runtime = self._cuda.runtime
+        with cupy_errors("running on the GPU"):
+            self.stream.synchronize()
+            runtime.memcpy(host.ctypes.data, address, size_bytes, runtime.memcpyDeviceToHost)
+        return host.tobytes()
+
+    def reference_checksums(
+        self, problem: Problem, x: int, w: int, w_scale: int, x_scale: int
+    ) -> bytes:
+        """The checksum of each row of the right output."""
+        blocks = math.ceil(problem.m / 64) * math.ceil(problem.n / 64)
+        return self._checksums("checksum_reference", blocks, problem, (x, w, 0, w_scale, x_scale))
+
+    def output_checksums(self, problem: Problem, y: int) -> bytes:
+        return self._checksums("checksum_output", problem.m, problem, (0, 0, y, 0, 0))
+
+    def _checksums(
+        self, kernel: str, blocks: int, problem: Problem, addresses: tuple[int, ...]
+    ) -> bytes:
+        checksums = self.zeros("checksums", 8 * problem.m)
+        sizes = problem.m, problem.k, problem.n, dtype_number(problem.out_dtype)
+        self.launch(kernel, blocks, struct.pack("6Q4i", *addresses, checksums, *sizes))
+        return self.download(checksums, 8 * problem.m)
+
+
+def output_bytes(problem: Problem) -> int:
+    return problem.m * problem.n * ITEM_BYTES[problem.out_dtype]

@@ -1,0 +1,1 @@
+"""cuBLASLt, through ctypes."""

@@ -1,0 +1,58 @@
+"""The plans of cuda_src/ampere.cu."""
+
+import math
+
+from lttune.core.plan import KernelPlan
+from lttune.cuda.driver import Gpu
+from lttune.cuda.kernels import Kernel
+from lttune.kernels.call import Bound, Call
+from lttune.kernels.family import FusedKernel, Params, bind_plain
+from lttune.kernels.space import Axis
+
+_NAMES = ("tile_m", "tile_n", "tile_k", "stages", "warps_m", "warps_n", "unaligned")
+# The largest first. All fit the 99 KiB of shared memory that a block gets on sm_86 and sm_89.
+_TILES = (
+    (128, 256, 64, 4, 2, 4, 0), (256, 128, 64, 3, 4, 2, 0), (128, 128, 64, 4, 2, 2, 0),
+    (128, 64, 128, 4, 2, 2, 0), (64, 128, 128, 4, 2, 2, 0), (64, 64, 128, 6, 2, 2, 0),
+    (64, 32, 256, 4, 4, 2, 0), (32, 64, 256, 4, 2, 4, 0), (32, 32, 256, 6, 2, 2, 0),
+    (64, 64, 64, 2, 2, 2, 1), (16, 32, 256, 2, 1, 2, 1),
+)  # fmt: skip
+
+
+def _blocks(call: Call, params: Params) -> int:
+    g = call.geometry
+    return math.ceil(g.m / params["tile_m"]) * math.ceil(g.n / params["tile_n"])
+
+
+def _shared_bytes(params: Params) -> int:
+    return params["stages"] * (params["tile_m"] + params["tile_n"]) * params["tile_k"]
+
+
+class Ampere(FusedKernel):
+    name = "ampere"
+    axes = (Axis(_NAMES, _TILES),)
+
+    def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
+        return bool(params["unaligned"]) or call.inputs_are_aligned
+
+    def is_useful(self, gpu: Gpu, call: Call, params: Params) -> bool:
+        mostly_empty = params["tile_m"] > max(2 * call.geometry.m, 32)
+        return bool(params["unaligned"]) != call.inputs_are_aligned and not mostly_empty
+
+    def hints(self, gpu: Gpu, call: Call) -> list[KernelPlan]:
+        def cost(params: Params) -> float:
+            """Waves, times a tile's arithmetic and the loads that feed it."""
+            m, n = params["tile_m"], params["tile_n"]
+            return math.ceil(_blocks(call, params) / gpu.sm_count) * (m * n + 48 * (m + n))
+
+        tiles = [dict(zip(_NAMES, tile, strict=True)) for tile in _TILES]
+        useful = [params for params in tiles if self.is_useful(gpu, call, params)]
+        return [KernelPlan.of(self.name, **min(useful, key=cost))]
+
+    def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
+        threads = 32 * params["warps_m"] * params["warps_n"]
+        build = self.build(call, params)
+        kernel = Kernel(
+            gpu, build, threads, shared_bytes=_shared_bytes(params), dependent=call.constant_weights
+        )
+        return bind_plain(kernel, _blocks(call, params), call)

@@ -1,0 +1,1 @@
+"""The dense GEMMs: `gemm` and `gemm_dequant`."""

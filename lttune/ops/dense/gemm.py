@@ -1,0 +1,66 @@
+"""int8 x int8 -> int32, on cuBLASLt. Our kernels step in where it has no algorithm."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from lttune.cache import buckets, paddle
+from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Role, Settings
+from lttune.core.plan import LtPlan, Plan
+from lttune.core.problem import Problem, Shape
+from lttune.cuda.checking.workbench import Workbench
+from lttune.cuda.driver import Gpu
+from lttune.cuda.lt.matmul import Fit
+from lttune.kernels import fused
+from lttune.kernels.call import Bound, Call
+from lttune.kernels.space import Space
+from lttune.ops.dense import lt_plans
+from lttune.ops.dense.int8_gemm import Int8Gemm
+from lttune.ops.dense.rig import Int8Rig
+from lttune.ops.operation import Goal
+
+
+def _probes(reach: buckets.Reach) -> list[Problem]:
+    return [Problem(shape.m, shape.k, shape.n) for shape in reach.probes()]
+
+
+def _paddle_goal(reach: buckets.Reach) -> Goal:
+    return Goal(
+        Role.PADDLE,
+        can_express=paddle.can_express,
+        probes=partial(_probes, reach),
+        probe_workspace_bytes=buckets.WORKSPACE_BYTES,
+        checked_for=str(reach),
+        is_met_by=reach.is_within,
+    )
+
+
+class Gemm(Int8Gemm):
+    name = "gemm"
+    served_by = ("gemm",)
+
+    def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
+        return None if shape.variant else Problem(shape.m, shape.k, shape.n, self.name)
+
+    def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
+        reaches = buckets.reaches(problem.shape for problem in problems)
+        return {problem: (Goal(), _paddle_goal(reaches[problem.shape])) for problem in problems}
+
+    def default(self, gpu: Gpu, call: Call) -> Plan:
+        picks = lt_plans.heuristic(gpu, call, DEFAULT_WORKSPACE_BYTES, 1)
+        return picks[0] if picks else fused.hints(gpu, call)[0]
+
+    def _bind_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
+        return lt_plans.bind(gpu, call, plan)
+
+    def _fit_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Fit | None:
+        return lt_plans.fit(gpu, call, plan)
+
+    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
+        call = Call.dense(problem)
+        picks = lt_plans.heuristic(gpu, call, workspace_bytes, lt_plans.HEURISTIC_PICKS)
+        hints: Sequence[Plan] = picks or fused.hints(gpu, call)
+        check = lt_plans.checker(gpu, call, workspace_bytes, hints)
+        return Space(hints, lt_plans.families(gpu), check)
+
+    def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:
+        return Int8Rig(bench, problem, settings, self, settings.workspace_limit_bytes)

@@ -1,0 +1,1 @@
+"""`gather_gemm_scatter`: sparse convolution and mixtures of experts."""

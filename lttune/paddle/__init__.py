@@ -1,0 +1,1 @@
+"""PaddleNLP's function, on our tuner."""

@@ -1,9 +1,0 @@
-"""The data folders that ship with the package."""
-
-from pathlib import Path
-
-
-def data_folder(name: str) -> Path:
-    """Return cuda_src, shapes or caches: inside the package in a wheel, beside it in a checkout."""
-    package = Path(__file__).parent
-    return package / name if (package / name).is_dir() else package.parent / name

@@ -1,0 +1,1 @@
+"""Where timings come from: a GPU, or a recording of one."""

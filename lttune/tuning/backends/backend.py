@@ -1,0 +1,59 @@
+"""Where timings come from: a GPU, or a recording of one."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from lttune.cache.entry import Origin
+from lttune.core.plan import Plan
+from lttune.core.problem import Problem
+from lttune.cuda.lt.matmul import Fit
+from lttune.kernels.space import Space
+
+
+class Stage(StrEnum):
+    SCREEN = "screen"  # A short burst for each of many plans.
+    RACE = "race"  # Longer bursts for a few, in turns. Only these times reach the cache.
+
+
+@dataclass(frozen=True)
+class Launches:
+    """The length of one burst."""
+
+    timed: int = 1
+    untimed: int = 0
+
+    @classmethod
+    def lasting(cls, burst_ms: float, launch_ms: float, most: int) -> "Launches":
+        """A first launch fetches its code and activations, which only a short kernel notices."""
+        return cls(max(1, min(most, round(burst_ms / launch_ms))), int(launch_ms < 2 * burst_ms))
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+class Track(Protocol):
+    """One problem on a backend. Times are milliseconds for one launch."""
+
+    space: Space
+
+    def screen(self, plans: Sequence[Plan], launches: Launches) -> list[float | Failure]:
+        """Time one burst of each plan, in this order."""
+
+    def race(self, plans: Sequence[Plan], launches: Launches, rounds: int) -> list[list[float]]:
+        """Time one burst of each plan in every round. Returns each plan's times."""
+
+    def is_right(self, plan: Plan) -> bool: ...
+
+
+class Backend(Protocol):
+    origin: Origin
+
+    def open(self, problem: Problem) -> AbstractContextManager[Track]: ...
+
+    def fit(self, problem: Problem, plan: Plan) -> Fit | None:
+        """What a plan would take on a problem that is not being tuned."""

@@ -1,0 +1,92 @@
+"""The backend that times plans on a GPU."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from lttune.cache.entry import Origin, Settings, Source
+from lttune.core.plan import Plan
+from lttune.core.problem import Problem
+from lttune.cuda import driver
+from lttune.cuda.checking.timer import Burst, Recording, Timer
+from lttune.cuda.checking.workbench import Workbench
+from lttune.cuda.lt import cublaslt
+from lttune.cuda.lt.matmul import Fit
+from lttune.errors import CudaError
+from lttune.kernels.space import Space
+from lttune.ops import operation_of
+from lttune.ops.operation import Rig, Tunable
+from lttune.tuning.backends.backend import Failure, Launches
+
+
+class LiveTrack:
+    def __init__(self, space: Space, rig: Rig, timer: Timer, cold: bool) -> None:
+        self.space, self.rig, self._timer, self._cold = space, rig, timer, cold
+        self._recordings: dict[tuple[Plan, Launches], Recording] = {}
+        self._random = random.Random(0)
+
+    def _record(self, plans: Sequence[Plan], launches: Launches) -> Recording:
+        bursts = [Burst(self.rig.launcher(p), launches.timed, launches.untimed) for p in plans]
+        return self._timer.record(bursts, flush=self._cold)
+
+    def _refusal(self, plan: Plan) -> Failure | None:
+        try:
+            self.rig.launcher(plan)(0)
+        except CudaError as error:
+            return Failure(str(error))
+        return None
+
+    def screen(self, plans: Sequence[Plan], launches: Launches) -> list[float | Failure]:
+        self._recordings.clear()
+        self._timer.reset()
+        try:
+            recording = self._record(plans, launches)
+        except CudaError:
+            # A plan can pass its check and still be refused at launch, which spoils the graph.
+            refusals = [self._refusal(plan) for plan in plans]
+            rest = [plan for plan, refusal in zip(plans, refusals, strict=True) if not refusal]
+            times = iter(self._timer.run([self._record(rest, launches)])[0] if rest else ())
+            return [refusal or next(times) for refusal in refusals]
+        return list(self._timer.run([recording])[0])
+
+    def race(self, plans: Sequence[Plan], launches: Launches, rounds: int) -> list[list[float]]:
+        for plan in plans:
+            if (plan, launches) not in self._recordings:
+                self._recordings[plan, launches] = self._record([plan], launches)
+        times: dict[Plan, list[float]] = {plan: [] for plan in plans}
+        for _ in range(rounds):
+            # The clock drops as the card heats up, so no plan may always run first or last.
+            order = self._random.sample(plans, len(plans))
+            results = self._timer.run([self._recordings[plan, launches] for plan in order])
+            for plan, (time_ms,) in zip(order, results, strict=True):
+                times[plan].append(time_ms)
+        return [times[plan] for plan in plans]
+
+    def is_right(self, plan: Plan) -> bool:
+        return self.rig.is_right(plan)
+
+
+class LiveBackend:
+    def __init__(
+        self, settings: Settings, operations: Callable[[Problem], Tunable] = operation_of
+    ) -> None:
+        self.gpu, self._settings, self._operations = driver.current_gpu(), settings, operations
+        self.origin = Origin(Source.MEASURED, self.gpu.name, cublaslt.version(), settings)
+        with self.gpu.active():
+            self.bench = Workbench(self.gpu)
+            self.timer = Timer(self.bench)
+
+    @contextmanager
+    def open(self, problem: Problem) -> Iterator[LiveTrack]:
+        operation, settings = self._operations(problem), self._settings
+        with self.gpu.active():
+            try:
+                space = operation.space(self.gpu, problem, settings.workspace_limit_bytes)
+                rig = operation.rig(self.bench, problem, settings)
+                self.timer.reset()
+                yield LiveTrack(space, rig, self.timer, cold=not settings.warm)
+            except CudaError as error:
+                raise CudaError(f"while tuning {problem}: {error}") from error
+
+    def fit(self, problem: Problem, plan: Plan) -> Fit | None:
+        return self._operations(problem).fit(self.gpu, problem, plan)

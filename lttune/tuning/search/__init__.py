@@ -1,0 +1,1 @@
+"""Finding one problem's winners: screening, racing and checking plans."""

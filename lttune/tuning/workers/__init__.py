@@ -1,0 +1,1 @@
+"""Sharing a sweep out over processes, GPUs and Ray."""
