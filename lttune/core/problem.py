@@ -12,7 +12,7 @@ MAX_K = (2**31 - 1) // 128**2
 MAX_SIZE = 2**24
 
 FP8 = "float8_e4m3fn"
-# In the order of Dtype in cuda_src/types.cuh.
+# In the order of Dtype in cuda_src/common/types.cuh.
 ITEM_BYTES = {
     "int32": 4,
     "float32": 4,

@@ -64,7 +64,7 @@ class Kernel:
         dependent: bool = False,
     ) -> None:
         self._build, self._cluster = build, cluster
-        self._function = function(gpu, build, name or build.source)
+        self._function = function(gpu, build, name or build.name)
         self._block = threads, 1, 1, shared_bytes
         self._attributes = []
         if cluster > 1:

@@ -30,6 +30,10 @@ class Build:
     def of(cls, source: str, **macros: int | str) -> "Build":
         return cls(source, tuple((name.upper(), value) for name, value in sorted(macros.items())))
 
+    @property
+    def name(self) -> str:
+        return Path(self.source).name
+
     def __str__(self) -> str:
         return " ".join([f"{self.source}.cu", *(f"{name}={value}" for name, value in self.macros)])
 
@@ -86,7 +90,7 @@ def compile_build(build: Build, arch: int, *more_options: str) -> tuple[bytes, s
 
 @cache
 def _sources_digest() -> str:
-    sources = sorted(data_folder("cuda_src").glob("*.cu*"))
+    sources = sorted(data_folder("cuda_src").rglob("*.cu*"))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -97,7 +101,7 @@ def kernel_folder() -> Path:
 def cubin_path(build: Build, arch: int) -> Path:
     """The compiled kernel on disk. Threads and processes that ask at once compile it once."""
     identity = " ".join([build.text or _sources_digest(), version(), *_options(build, arch)])
-    name = f"{build.source}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+    name = f"{build.name}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     path = kernel_folder() / f"{name}.cubin"
     with file_errors("keep kernels (set LTTUNE_KERNEL_DIR to move them) in", path.parent):
         if not path.exists():

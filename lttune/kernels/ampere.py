@@ -1,4 +1,4 @@
-"""The plans of cuda_src/ampere.cu."""
+"""The plans of cuda_src/gemm/ampere.cu."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The plans of cuda_src/decode.cu."""
+"""The plans of cuda_src/gemm/decode.cu."""
 
 import math
 

@@ -37,7 +37,9 @@ class FusedKernel(ABC):
         )
 
     def build(self, call: Call, params: Params) -> Build:
-        return call.build(self.name, **{name: params[name] for name in self.axes[0].names})
+        return call.build(
+            f"gemm/{self.name}", **{name: params[name] for name in self.axes[0].names}
+        )
 
     @abstractmethod
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:

@@ -1,4 +1,4 @@
-"""The tiles of cuda_src/gather.cu, and which of them suit a call."""
+"""The tiles of cuda_src/gather/gather.cu, and which of them suit a call."""
 
 import itertools
 from functools import cache

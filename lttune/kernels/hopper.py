@@ -1,4 +1,4 @@
-"""The plans of cuda_src/hopper.cu."""
+"""The plans of cuda_src/gemm/hopper.cu."""
 
 import itertools
 import math

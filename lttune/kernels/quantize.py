@@ -1,4 +1,4 @@
-"""The launch of cuda_src/quantize.cu."""
+"""The launch of cuda_src/operands/quantize.cu."""
 
 import math
 import struct
@@ -14,7 +14,9 @@ _pack = struct.Struct("3Q2q").pack
 
 
 def build(dtype: str, is_aligned: bool) -> Build:
-    return Build.of("quantize", in_dtype=dtype, width=16 // ITEM_BYTES[dtype] if is_aligned else 1)
+    return Build.of(
+        "operands/quantize", in_dtype=dtype, width=16 // ITEM_BYTES[dtype] if is_aligned else 1
+    )
 
 
 def bind(

@@ -45,10 +45,10 @@ def gather_jobs():
 def all_jobs():
     builds = [workbench.BUILD, reference.COMPARE_BUILD, gather_plans.ROUTE_BUILD]
     builds += map(reference.product_build, (*GATHER.dtypes, *HALF_DTYPES, FP8))
-    builds += [call.build("dequant") for call in calls(DEQUANT_DTYPES)]
+    builds += [call.build("gemm/dequant") for call in calls(DEQUANT_DTYPES)]
     for dtype, out_dtype in ("bfloat16", "bfloat16"), ("float16", "float32"), (FP8, "float16"):
         call = Call.dense(Problem(8, 64, 64, "gemm", dtype, out_dtype))
-        builds += [float_gemm.plain_build(call), call.build("terms")]
+        builds += [float_gemm.plain_build(call), call.build("operands/copy_terms")]
     builds += itertools.starmap(quantize.build, itertools.product(DEQUANT_DTYPES, (True, False)))
     jobs = list(itertools.product(dict.fromkeys(builds), ARCHS))
     for name, kernel in fused.KERNELS.items():
@@ -82,9 +82,9 @@ def test_compiles_cleanly(job, compiling):
     assert cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("source", sorted(p.stem for p in data_folder("cuda_src").glob("*.cu")))
+@pytest.mark.parametrize("source", sorted(p.stem for p in data_folder("cuda_src").rglob("*.cu")))
 def test_each_source_meets_every_architecture_and_output(source):
-    own = [(dict(build.macros), arch) for build, arch in JOBS if build.source == source]
+    own = [(dict(build.macros), arch) for build, arch in JOBS if build.name == source]
     assert {arch for _, arch in own} == set(ONLY_ON.get(source, ARCHS))
     if source in ("dequant", *fused.KERNELS):
         outputs = {(macros["OUT_DTYPE"], macros["WHOLE_VECTORS"]) for macros, _ in own}

@@ -9,7 +9,7 @@ from lttune.core.problem import FP8, ITEM_BYTES, Problem
 from lttune.cuda.checking.workbench import Workbench, dtype_number
 from lttune.cuda.nvrtc import Build
 
-COMPARE_BUILD = Build("compare")
+COMPARE_BUILD = Build("checking/compare")
 BUFFER = "the reference"
 _TILE = 128  # As in reference.cu.
 # Twice the most that rounding to each dtype changes a value, relative to it.
@@ -65,7 +65,7 @@ class Product(NamedTuple):
 
 
 def product_build(dtype: str) -> Build:
-    return Build.of("reference", in_dtype=dtype)
+    return Build.of("checking/reference", in_dtype=dtype)
 
 
 def _stored_dtype(problem: Problem) -> str:

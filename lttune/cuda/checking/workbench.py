@@ -12,7 +12,7 @@ from lttune.cuda.libraries import cupy_errors, load_cupy
 from lttune.cuda.nvrtc import Build
 from lttune.errors import TuningError
 
-BUILD = Build("bench")
+BUILD = Build("checking/bench")
 _THREADS = 256
 # For graphs, the kernels that are loaded on first use, and small buffers.
 _HEADROOM_BYTES = 2**28

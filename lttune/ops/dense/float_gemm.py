@@ -31,12 +31,14 @@ _POWER_LIMITED_M, _POWER_LIMITED_GOAL = 256, replace(_GOAL, load_ms=80)
 
 
 def plain_build(call: Call) -> Build:
-    return call.build("plain", in_dtype=call.dtype)
+    return call.build("gemm/plain", in_dtype=call.dtype)
 
 
 def _after_copying_terms(gpu: Gpu, call: Call, matmul: Bound) -> Bound:
     g, packed = call.geometry, call.packed()
-    copy = Kernel(gpu, call.build("terms"), _THREADS).launcher(math.ceil(max(g.m, g.n) / _THREADS))
+    copy = Kernel(gpu, call.build("operands/copy_terms"), _THREADS).launcher(
+        math.ceil(max(g.m, g.n) / _THREADS)
+    )
     vector_bytes = math.ceil(4 * max(g.m, g.n) / 256) * 256
 
     def launch(stream: int, addresses: Addresses, scratch: int) -> None:

@@ -68,7 +68,7 @@ class GemmDequant(Int8Gemm):
         # Compiling all of them at once uses every core; compiling as the search asks would not.
         starts = (plan for family in space.families for plan in space.starts(family))
         builds = [fused.build(call, plan) for plan in starts if isinstance(plan, KernelPlan)]
-        nvrtc.compile_all([*builds, call.build("dequant")], gpu.arch)
+        nvrtc.compile_all([*builds, call.build("gemm/dequant")], gpu.arch)
         return space
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:

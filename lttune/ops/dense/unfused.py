@@ -39,7 +39,7 @@ def sums_bytes(call: Call) -> int:
 
 def bind(gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
     g, item_bytes = call.geometry, ITEM_BYTES[call.out_dtype]
-    dequant = Kernel(gpu, call.build("dequant"), _THREADS, dependent=call.constant_weights)
+    dequant = Kernel(gpu, call.build("gemm/dequant"), _THREADS, dependent=call.constant_weights)
     blocks_n = math.ceil(g.n * item_bytes / (16 * _THREADS))
     steps = {}
     for m, sums_call in slice_calls(call).items():

@@ -1,4 +1,4 @@
-"""A gather-GEMM-scatter call, and its launches of cuda_src/route.cu and gather.cu."""
+"""A gather-GEMM-scatter call, and its launches of cuda_src/gather/route.cu and gather.cu."""
 
 import math
 import struct
@@ -12,10 +12,10 @@ from lttune.cuda.driver import Gpu
 from lttune.cuda.kernels import Kernel
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.call import Addresses, Bound, Call, pack_addresses
-from lttune.kernels.gather_tiles import KERNEL, Tile
+from lttune.kernels.gather_tiles import Tile
 from lttune.ops.gather.table import Table
 
-ROUTE_BUILD = Build("route")
+ROUTE_BUILD = Build("gather/route")
 _ROUTE_THREADS, _MAX_ROUTE_BLOCKS = 1024, 16
 _SUMS = {"int8": "int", "float64": "double"}
 
@@ -64,7 +64,7 @@ def build(call: GatherCall, tile: Tile) -> Build:
 
     w_row = g.k if call.dtype == "int8" else g.n
     return call.first.build(
-        KERNEL,
+        "gather/gather",
         in_dtype=call.dtype,
         sum=_SUMS.get(call.dtype, "float"),
         x_width=width(g.x_stride | g.k),

@@ -1,4 +1,4 @@
-"""From a rulebook's pairs to the schedule of cuda_src/gather.cu.
+"""From a rulebook's pairs to the schedule of cuda_src/gather/gather.cu.
 
 `xp` is CuPy for a caller's rulebook, and NumPy for the tuner's made-up ones.
 """

@@ -2,8 +2,8 @@
 // one compiled kernel serves every cluster shape, pipeline depth and raster order.
 #pragma once
 
-#include "gemm.cuh"
-#include "tma.cuh"
+#include "common/tma.cuh"
+#include "gemm/gemm.cuh"
 
 // Mirrors Hopper.bind in lttune/kernels/hopper.py.
 //

@@ -1,5 +1,5 @@
 // The tuner's instruments: random data, a clock, a cache flush and the check of a plan's output.
-#include "types.cuh"
+#include "common/types.cuh"
 
 constexpr int kThreads = 256;
 

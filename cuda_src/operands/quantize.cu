@@ -2,7 +2,7 @@
 //
 // A block owns a row, and keeps it in registers between finding its maximum and rounding it. A
 // thread loads WIDTH elements of IN_DTYPE at a time: 16 bytes, or one where rows are not aligned.
-#include "types.cuh"
+#include "common/types.cuh"
 
 constexpr Dtype kInDtype = Dtype::IN_DTYPE;
 constexpr int kItemBytes = kInDtype == Dtype::float32 ? 4 : 2;

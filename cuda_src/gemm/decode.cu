@@ -8,8 +8,8 @@
 // are permuted alike, so the sum is the same.
 //
 // Needs M <= TILE_M, K a multiple of 16, and rows of x and w that start on 16 bytes.
-#include "gemm.cuh"
-#include "mma.cuh"
+#include "common/mma.cuh"
+#include "gemm/gemm.cuh"
 
 constexpr int kThreads = WARPS * kWarpSize;
 constexpr int kTokenGroups = TILE_M / 8, kChannelGroups = TILE_N / 8;

@@ -2,7 +2,7 @@
 //
 // gemm.x holds the sums, M x N without padding. A thread takes 16 bytes of y in each of kRows
 // rows, so that it loads its channels' scales once.
-#include "gemm.cuh"
+#include "gemm/gemm.cuh"
 
 constexpr int kThreads = 128, kRows = 4;
 constexpr int kChannels = kOutIsHalf ? 8 : 4;

@@ -1,7 +1,7 @@
 // The warp-level instructions of sm_80 and later.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 // sums[16x8] += a[16x32] * b[8x32]^T
 __device__ inline void mma_16x8x32(int* sums, uint4 a, uint32_t b0, uint32_t b1) {

@@ -1,7 +1,7 @@
 // Reading any dtype as float64.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 __device__ inline double from_e4m3(uint8_t bits) {
   const int exponent = bits >> 3 & 15, mantissa = bits & 7;

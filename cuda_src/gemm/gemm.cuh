@@ -7,7 +7,7 @@
 // says that every row of y starts and ends on 16 bytes.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 constexpr Dtype kOutDtype = Dtype::OUT_DTYPE;
 constexpr bool kOutIsHalf = kOutDtype == Dtype::float16 || kOutDtype == Dtype::bfloat16;

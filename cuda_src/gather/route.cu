@@ -5,7 +5,7 @@
 // a step. The order within an expert varies from run to run, which changes no result.
 //
 // Every block counts all slots, which is quick, and then places those of its share of the experts.
-#include "types.cuh"
+#include "common/types.cuh"
 
 constexpr int kThreads = 1024, kMaxGroups = 4096;
 

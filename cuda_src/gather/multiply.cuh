@@ -5,7 +5,7 @@
 // Lane 4g + t keeps sums[i][4j + 2h + e], which is row 16i + 8h + g and channel column(j, t) + e.
 #pragma once
 
-#include "mma.cuh"
+#include "common/mma.cuh"
 
 constexpr Dtype kInDtype = Dtype::IN_DTYPE;
 constexpr bool kIsInt8 = kInDtype == Dtype::int8;

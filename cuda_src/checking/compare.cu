@@ -1,5 +1,5 @@
 // Counting the values of an output that are too far from the right ones.
-#include "values.cuh"
+#include "checking/values.cuh"
 
 constexpr int kThreads = 256;
 

@@ -1,7 +1,7 @@
 // Hopper's copy engine, the barriers that it signals, and clusters of blocks.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 constexpr int kBoxK = 128;  // The width of a box, and of its swizzle.
 

@@ -16,10 +16,10 @@
 #define WGMMA_COLUMNS TILE_N
 #endif
 
-#include "epilogue.cuh"
-#include "hopper_schedule.cuh"
-#include "tma.cuh"
-#include "wgmma.cuh"
+#include "common/tma.cuh"
+#include "common/wgmma.cuh"
+#include "gemm/hopper_schedule.cuh"
+#include "gemm/strips.cuh"
 
 constexpr int kMaxStages = 16, kGroupThreads = 128;
 constexpr int kColumns = WGMMA_COLUMNS;

@@ -8,7 +8,7 @@
 // Rows are tokens and columns are channels, or the reverse when the operands are swapped.
 #pragma once
 
-#include "gemm.cuh"
+#include "gemm/gemm.cuh"
 
 // Positions are a token and a channel.
 __device__ inline int2 operator+(int2 a, int2 b) { return {a.x + b.x, a.y + b.y}; }

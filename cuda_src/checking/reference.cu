@@ -1,12 +1,12 @@
 // The float64 reference that float plans are checked against.
 // It shares no code with the kernels that it judges, and uses no tensor core.
-#include "values.cuh"
+#include "checking/values.cuh"
 
 constexpr Dtype kInDtype = Dtype::IN_DTYPE;
 constexpr int kThreads = 256;
 
-// Mirrors Product in lttune/cuda/checking/reference.py. x and `expected` have no padding. An absent list of
-// rows counts from 0, and an absent term is left out.
+// Mirrors Product in lttune/cuda/checking/reference.py. x and `expected` have no padding. An absent
+// list of rows counts from 0, and an absent term is left out.
 struct Product {
   const void *x, *w;
   const float *w_scale, *x_scale;

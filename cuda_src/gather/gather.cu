@@ -5,8 +5,8 @@
 // sums once. So there are no atomics, and every run adds in the same order.
 //
 // SUM is the type of the sums. Rows of x start and end on X_WIDTH bytes, those of w on W_WIDTH.
-#include "gather_multiply.cuh"
-#include "gemm.cuh"
+#include "gather/multiply.cuh"
+#include "gemm/gemm.cuh"
 
 constexpr int kThreads = WARPS_M * WARPS_N * kWarpSize;
 constexpr int kStageBytes = TILE_M * kXPitch + kWRows * kWPitch;

@@ -1,6 +1,6 @@
 // The float GEMM of last resort, for calls on which cuBLASLt has no algorithm. It takes any
 // sizes, strides and alignment on any GPU, and sums in float32 without tensor cores.
-#include "gemm.cuh"
+#include "gemm/gemm.cuh"
 
 constexpr Dtype kInDtype = Dtype::IN_DTYPE;
 constexpr int kSide = 16, kTile = 64, kEach = kTile / kSide;

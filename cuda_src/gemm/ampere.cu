@@ -3,8 +3,8 @@
 // A block of WARPS_M x WARPS_N warps owns one TILE_M x TILE_N tile of y. Rows of x and w must
 // start on 16 bytes, unless UNALIGNED is set: that variant reads byte by byte, takes any pointer,
 // stride and K, and is the plan of last resort.
-#include "epilogue.cuh"
-#include "mma.cuh"
+#include "common/mma.cuh"
+#include "gemm/strips.cuh"
 
 constexpr int kThreads = WARPS_M * WARPS_N * kWarpSize;
 constexpr int kWarpM = TILE_M / WARPS_M, kWarpN = TILE_N / WARPS_N;

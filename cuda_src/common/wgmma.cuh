@@ -1,7 +1,7 @@
 // Hopper's warpgroup MMA, 64 x WGMMA_COLUMNS x 32, with both operands in shared memory.
 #pragma once
 
-#include "types.cuh"
+#include "common/types.cuh"
 
 // Inline PTX must name every register, so the lists are built up eight at a time.
 #define EIGHT_SUMS(i)                                                                        \
