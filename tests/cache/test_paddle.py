@@ -12,7 +12,7 @@ from lttune.cache.paddle import cautions, paddle_rows, write_paddle
 from lttune.core.plan import KernelPlan, LtPlan
 from lttune.errors import ArgumentError, FileError
 from tests.cache.samples import A100, FORMAT_1, H100, LATE, PADDLE_TEXT, entry
-from tests.paddle_reader import PaddleReader
+from tests.paddle.reader import PaddleReader
 
 LAYERS = (512, 1024), (500, 600), (64, 64)
 

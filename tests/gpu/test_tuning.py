@@ -14,7 +14,7 @@ from lttune.ops.dense import lt_plans
 from lttune.tuning.backends.backend import Failure, Launches
 from lttune.tuning.backends.live import LiveBackend
 from tests.gpu.cases import Case
-from tests.paddle_reader import PaddleReader
+from tests.paddle.reader import PaddleReader
 
 
 def matmul(gpu, m, k, n):

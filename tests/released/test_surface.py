@@ -42,6 +42,6 @@ def test_include_paths(header):
     assert Path(CliRunner().invoke(main, ["include-dir"]).stdout.strip(), header).is_file()
 
 
-@pytest.mark.parametrize("path", SAMPLES.glob("cache-*.csv"), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("cache-*.csv")), ids=lambda path: path.name)
 def test_a_cache_opens_whole(path):
     assert len(lttune.load(path)) == len(path.read_text().splitlines()) - 1

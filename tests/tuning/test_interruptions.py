@@ -72,7 +72,7 @@ def test_a_hanging_worker_does_not_outlive_a_killed_sweep(recording, monkeypatch
     script = f"""
 from lttune.cli import main
 from lttune.tuning.options import Options
-from tests.tuning.troubled import Path, Troubled, hang
+from tests.tuning.workers.troubled import Path, Troubled, hang
 Options.backend_maker = lambda _: Troubled(Path({str(recording)!r}), {{1: hang}})
 main(["tune", "--replay", {str(recording)!r}, "--devices", "0"])
 """

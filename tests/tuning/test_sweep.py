@@ -12,7 +12,7 @@ from lttune.cache.writing import CacheFile
 from lttune.core.plan import LtPlan
 from lttune.errors import ArgumentError
 from lttune.tuning.search.tuner import Tuner
-from tests.paddle_reader import PaddleReader
+from tests.paddle.reader import PaddleReader
 from tests.tuning.recordings import (
     DEFAULT,
     FAST,

@@ -12,7 +12,7 @@ from lttune.cuda import nvrtc
 from lttune.cuda.user_launch import launch_sizes, packed
 from lttune.ops.custom.operation import UserKernel
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import lttune
 from lttune.errors import ArgumentError, CacheWarning, FileError
 from lttune.tuning.backends.replay import ReplayBackend
-from tests.paddle_reader import PaddleReader
+from tests.paddle.reader import PaddleReader
 from tests.tuning.recordings import DEFAULT, FAST, FASTEST, trial, write_trials
 
 PATH = Path("paddle.csv")
@@ -16,8 +16,9 @@ NAMED = dict(zip(("dtype", "is_test", "is_read_from_file", "path"), SEARCH, stri
 
 
 @pytest.fixture(autouse=True)
-def record(in_scratch_folder, monkeypatch):
+def record(tmp_path, monkeypatch):
     """Put a recording in the GPU's place, in which each plan takes the same time on any shape."""
+    monkeypatch.chdir(tmp_path)
 
     def write(times_us, default=DEFAULT):
         rows = [

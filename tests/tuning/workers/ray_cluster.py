@@ -18,7 +18,7 @@ from ray.cluster_utils import Cluster
 
 from lttune.cli import main
 from lttune.tuning.options import Options
-from tests.tuning.troubled import Troubled
+from tests.tuning.workers.troubled import Troubled
 
 _SET_FLAGS, _UP = 0x8914, 1
 

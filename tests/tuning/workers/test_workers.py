@@ -11,7 +11,6 @@ from lttune.cli import main
 from lttune.errors import CacheWarning
 from lttune.tuning.options import Options
 from lttune.tuning.workers import process, worker
-from tests.tuning import troubled
 from tests.tuning.kills import saved_ms
 from tests.tuning.recordings import (
     DEFAULT,
@@ -25,6 +24,7 @@ from tests.tuning.recordings import (
     write_ladder,
     write_trials,
 )
+from tests.tuning.workers import troubled
 
 CACHE, LOG = Path("cache.csv"), Path("log")
 

@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
         lttune.tune([(m, 512, 256) for m in MS], path=folder / "alone.csv", replay=recording)
     kept = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
     result = subprocess.run(
-        [*UNSHARE, sys.executable, "-m", "tests.tuning.ray_cluster"],
+        [*UNSHARE, sys.executable, "-m", "tests.tuning.workers.ray_cluster"],
         cwd=folder,
         env=kept | {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0"},
         capture_output=True,
