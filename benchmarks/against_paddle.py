@@ -9,9 +9,11 @@ from functools import partial
 
 import lttune
 from benchmarks import harness, native
+from lttune.core.call import Call
+from lttune.core.problem import Problem
 from lttune.cuda import driver
 from lttune.cuda.lt import cublaslt
-from lttune.cuda.lt.matmul import Descriptors, Geometry
+from lttune.cuda.lt.matmul import Descriptors
 
 SHAPES = [(m, k, 4096) for m in (1, 32, 256, 2048) for k in (4096, 14336)]
 # Both sides tune this first, untimed: start-up is loading the libraries and their kernels.
@@ -19,7 +21,7 @@ WARM_UP = (48, 512, 512)
 
 
 def paddle_pick(search, m, k, n):
-    descriptors, best = Descriptors(Geometry(m, k, n, k, k, n)), cublaslt.Algo()
+    descriptors, best = Descriptors(Call.dense(Problem(m, k, n))), cublaslt.Algo()
     handle = cublaslt.handle(driver.current_gpu())
     started = time.perf_counter()
     if (count := search(handle, *descriptors.all[:4], m, k, n, byref(best))) <= 0:

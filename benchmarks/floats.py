@@ -19,9 +19,9 @@ import torch
 
 import lttune
 from benchmarks import harness
+from lttune.core.call import Call
 from lttune.cuda import driver
 from lttune.cuda.lt.matmul import Matmul
-from lttune.kernels.call import Call
 
 FORMS = {
     "bf16": {"dtype": "bf16"},

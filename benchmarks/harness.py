@@ -16,9 +16,11 @@ import ml_dtypes
 import numpy
 
 import lttune
+from lttune.core.call import Call, addresses
+from lttune.core.problem import Problem
 from lttune.cuda import driver
 from lttune.cuda.lt import cublaslt
-from lttune.cuda.lt.matmul import Geometry, Matmul
+from lttune.cuda.lt.matmul import Matmul
 from lttune.workloads.models import model_layers
 
 REFERENCE_MS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -70,7 +72,7 @@ class Operands:
         self.sums = cupy.empty((m, n), cupy.int32)
         self.y = cupy.empty((m, n), ml_dtypes.bfloat16)
         self.workspace = cupy.empty(WORKSPACE_BYTES, cupy.uint8)
-        self.matmul = Matmul(driver.current_gpu(), Geometry(m, k, n, k, k, n))
+        self.matmul = Matmul(driver.current_gpu(), Call.dense(Problem(m, k, n)))
 
     def algo_side(self, algo=None):
         """A raw cuBLASLt algorithm; by default the heuristic's first, just as it returns it."""
@@ -80,7 +82,9 @@ class Operands:
         launch = self.matmul.launcher(algo, workspace.size)
         x, y = self.x.data.ptr, self.sums.data.ptr
         return lambda w: launch(
-            cupy.cuda.get_current_stream().ptr, (x, w.data.ptr, y), workspace.data.ptr
+            cupy.cuda.get_current_stream().ptr,
+            addresses(x=x, w=w.data.ptr, out=y),
+            workspace.data.ptr,
         )
 
 

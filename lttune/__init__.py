@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lttune.core.slicing import row_slices
     from lttune.paddle.compat import tune_cublaslt_gemm
     from lttune.runtime.calls import gather_gemm_scatter, gemm, gemm_dequant, quantize
-    from lttune.runtime.choice import explain
+    from lttune.runtime.explaining import explain
     from lttune.runtime.rulebook import Rulebook
     from lttune.runtime.user_kernels import Kernel
     from lttune.tuning.api import tune
@@ -37,7 +37,7 @@ __all__ = [
 _HOMES = {
     "Kernel": "lttune.runtime.user_kernels",
     "Rulebook": "lttune.runtime.rulebook",
-    "explain": "lttune.runtime.choice",
+    "explain": "lttune.runtime.explaining",
     "gather_gemm_scatter": "lttune.runtime.calls",
     "gemm": "lttune.runtime.calls",
     "gemm_dequant": "lttune.runtime.calls",

@@ -26,8 +26,12 @@ extern "C" __global__ void fill(const Fill args) {
   }
 }
 
-extern "C" __global__ void read_clock(uint64_t* nanoseconds) {
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*nanoseconds));
+struct Reading {
+  uint64_t* nanoseconds;
+};
+
+extern "C" __global__ void read_clock(const Reading args) {
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*args.nanoseconds));
 }
 
 struct Span {
@@ -53,7 +57,7 @@ __device__ inline uint64_t project(uint32_t bits, int channel) {
 // All matrices are without padding. The checksums start at zero.
 struct Check {
   const int8_t *x, *w;
-  const void* y;
+  const void* out;
   const float *w_scale, *x_scale;
   uint64_t* checksums;
   int m, k, n;
@@ -67,8 +71,8 @@ extern "C" __global__ void checksum_output(const Check args) {
   uint64_t checksum = 0;
 #pragma unroll 4
   for (int channel = threadIdx.x; channel < args.n; channel += kThreads) {
-    checksum += project(is_half ? static_cast<const uint16_t*>(args.y)[row + channel]
-                                : static_cast<const uint32_t*>(args.y)[row + channel],
+    checksum += project(is_half ? static_cast<const uint16_t*>(args.out)[row + channel]
+                                : static_cast<const uint32_t*>(args.out)[row + channel],
                         channel);
   }
   for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -5,7 +5,7 @@
 constexpr Dtype kInDtype = Dtype::IN_DTYPE;
 constexpr int kThreads = 256;
 
-// Mirrors Product in lttune/cuda/checking/reference.py. x and `expected` have no padding. An absent
+// x and `expected` have no padding. An absent
 // list of rows counts from 0, and an absent term is left out.
 struct Product {
   const void *x, *w;

@@ -23,11 +23,10 @@ struct Schedule {
   const int* in_rows;      // For each step. Divided by slots_per_row, they are rows of x.
 };
 
-// Mirrors bind in lttune/ops/gather/plans.py.
 struct Arguments {
   Gemm gemm;  // Of the first group, on all rows of x.
   Schedule schedule;
-  int64_t w_group_stride, w_scale_group_stride, bias_group_stride, slots_per_row;
+  int64_t w_group_stride, slots_per_row;
 };
 
 // Copies the first `bytes` of 16, and zeros for the rest. An empty piece is stored directly: a
@@ -125,9 +124,9 @@ template <class Value>
 __device__ inline void store_pair(const Gemm& gemm, int row, int channel, Value first,
                                   Value second) {
   if (row < 0 || channel >= gemm.n) return;
-  const int64_t at = row * gemm.y_stride + channel;
+  const int64_t at = row * gemm.out_stride + channel;
   if constexpr (kOutIsHalf) {
-    uint16_t* const to = static_cast<uint16_t*>(gemm.y) + at;
+    uint16_t* const to = static_cast<uint16_t*>(gemm.out) + at;
     const uint32_t word = pack_halves(first, second);
     if (WHOLE_VECTORS) *reinterpret_cast<uint32_t*>(to) = word;
     if (!WHOLE_VECTORS) to[0] = word;
@@ -136,50 +135,38 @@ __device__ inline void store_pair(const Gemm& gemm, int row, int channel, Value 
     struct alignas(2 * sizeof(Value)) Pair {
       Value first, second;
     };
-    Value* const to = static_cast<Value*>(gemm.y) + at;
+    Value* const to = static_cast<Value*>(gemm.out) + at;
     if (WHOLE_VECTORS) *reinterpret_cast<Pair*>(to) = {first, second};
     if (!WHOLE_VECTORS) to[0] = first;
     if (!WHOLE_VECTORS && channel + 1 < gemm.n) to[1] = second;
   }
 }
 
-// int8 tiles have one step, whose group's terms apply. One without a step stays zero.
-__device__ inline Gemm with_terms_of(const Arguments& args, int group) {
-  Gemm gemm = args.gemm;
-  if (group < 0) {
-    gemm.w_scale = gemm.x_scale = nullptr, gemm.bias = nullptr;
-    gemm.w_scale_value = gemm.x_scale_value = 1;
-  }
-  if (gemm.w_scale) gemm.w_scale += group * args.w_scale_group_stride;
-  if (gemm.bias) {
-    const int bias_bytes = gemm.bias_is_float32 ? 4 : 2;
-    gemm.bias = static_cast<const char*>(gemm.bias) + group * args.bias_group_stride * bias_bytes;
-  }
-  return gemm;
-}
-
+// int8 tiles have one step, whose group's terms apply. One without a step, whose group is -1, must
+// stay zero. So it takes the terms past the end, which change nothing.
 template <class Sum>
 __device__ inline void finish(const Arguments& args, const Sums<Sum>& sums, const int* out_rows,
                               int first_channel, int group, int lane) {
-  const Gemm gemm = with_terms_of(args, group);
+  const Gemm& gemm = args.gemm;
   int rows[2 * kStrips];
-  float x_scales[2 * kStrips];
+  TokenTerms tokens[2 * kStrips];
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {
     rows[i] = out_rows[8 * i + lane / 4];
-    x_scales[i] = kIsInt8 ? load_x_scale(gemm, max(0, rows[i]) / int(args.slots_per_row)) : 1;
+    const int token = group < 0 ? gemm.m : max(0, rows[i]) / int(args.slots_per_row);
+    if constexpr (kIsInt8) tokens[i] = load_token_terms(gemm, token);
   }
 #pragma unroll
   for (int j = 0; j < kWarpN / 8; ++j) {
     const int channel = first_channel + column(j, lane % 4);
     if constexpr (kIsInt8) {
-      const float2 scale = {load_w_scale(gemm, channel), load_w_scale(gemm, channel + 1)};
-      const float2 bias = {load_bias(gemm, channel), load_bias(gemm, channel + 1)};
+      const ChannelTerms first = load_channel_terms(gemm, group < 0 ? gemm.n : channel, group);
+      const ChannelTerms second = load_channel_terms(gemm, group < 0 ? gemm.n : channel + 1, group);
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) {
         const Sum* const pair = &sums[i / 2][4 * j + i % 2 * 2];
-        store_pair(gemm, rows[i], channel, dequantize(pair[0], scale.x, x_scales[i], bias.x),
-                   dequantize(pair[1], scale.y, x_scales[i], bias.y));
+        store_pair(gemm, rows[i], channel, dequantize(pair[0], tokens[i], first),
+                   dequantize(pair[1], tokens[i], second));
       }
     } else {
 #pragma unroll

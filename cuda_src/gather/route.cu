@@ -9,7 +9,6 @@
 
 constexpr int kThreads = 1024, kMaxGroups = 4096;
 
-// Mirrors _router in lttune/ops/gather/plans.py.
 struct Routing {
   const void* experts;
   int *first_steps, *groups, *rows;

@@ -61,12 +61,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode(const __grid_const
 
   const int out_channel = threadIdx.x % TILE_N;
   const auto out_token = [](int round) { return (round * kThreads + threadIdx.x) / TILE_N; };
-  const float w_scale = load_w_scale(gemm, first_channel + out_channel);
-  const float bias = load_bias(gemm, first_channel + out_channel);
-  float x_scale[kOutputRounds];
+  const ChannelTerms channel_terms = load_channel_terms(gemm, first_channel + out_channel);
+  TokenTerms token_terms[kOutputRounds];
 #pragma unroll
   for (int round = 0; round < kOutputRounds; ++round) {
-    x_scale[round] = load_x_scale(gemm, out_token(round));
+    token_terms[round] = load_token_terms(gemm, out_token(round));
   }
 
   int sums[kChannelGroups / 2][kTokenGroups][4] = {};
@@ -109,6 +108,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode(const __grid_const
 #pragma unroll
     for (int part = 0; part < WARPS; ++part) sum += partial_sums[part][token][out_channel];
     store_one(gemm, token, first_channel + out_channel,
-              output_bits(sum, w_scale, x_scale[round], bias));
+              output_bits(sum, token_terms[round], channel_terms));
   }
 }

@@ -14,13 +14,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) dequant(const __grid_cons
   wait_for_previous_kernel(gemm.constant_weights);
   if (channel >= gemm.n) return;
 
-  float w_scale[kChannels], bias[kChannels], x_scale[kRows];
+  ChannelTerms channels[kChannels];
+  TokenTerms tokens[kRows];
   alignas(16) int sums[kRows][kChannels];
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     const int64_t token = min(first_token + row, gemm.m - 1);
     const int* const from = reinterpret_cast<const int*>(gemm.x) + token * gemm.n + channel;
-    x_scale[row] = load_x_scale(gemm, token);
+    tokens[row] = load_token_terms(gemm, token);
     if constexpr (WHOLE_VECTORS) {
 #pragma unroll
       for (int i = 0; i < kChannels; i += 4) {
@@ -32,16 +33,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) dequant(const __grid_cons
     }
   }
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i) {
-    w_scale[i] = load_w_scale(gemm, channel + i);
-    bias[i] = load_bias(gemm, channel + i);
-  }
+  for (int i = 0; i < kChannels; ++i) channels[i] = load_channel_terms(gemm, channel + i);
 
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    const auto value = [&](int i) {
-      return dequantize(sums[row][i], w_scale[i], x_scale[row], bias[i]);
-    };
+    const auto value = [&](int i) { return dequantize(sums[row][i], tokens[row], channels[i]); };
     const auto word = [&](int i) {
       if constexpr (kOutIsHalf)
         return pack_halves(value(2 * i % kChannels), value((2 * i + 1) % kChannels));

@@ -5,8 +5,6 @@
 #include "common/tma.cuh"
 #include "gemm/gemm.cuh"
 
-// Mirrors Hopper.bind in lttune/kernels/hopper.py.
-//
 // A cluster is cluster_m x cluster_n x split_k blocks, each a power of two. Blocks side by side
 // in N need the same rows of x, so each loads a slice and multicasts it; likewise w along M.
 // Blocks along split_k share a tile of y and divide K.

@@ -46,8 +46,8 @@ extern "C" __global__ void __launch_bounds__(kSide* kSide)
   for (int i = 0; i < kEach * kEach; ++i) {
     const int token = tile.x * kTile + down * kEach + i / kEach;
     const int channel = tile.y * kTile + across * kEach + i % kEach;
-    const float scale = load_w_scale(gemm, channel) * load_x_scale(gemm, token);
-    store_one(gemm, token, channel,
-              float_bits(sums[i / kEach][i % kEach] * scale + load_bias(gemm, channel)));
+    const ChannelTerms terms = load_channel_terms(gemm, channel);
+    const float scale = terms.w_scale * load_token_terms(gemm, token).x_scale;
+    store_one(gemm, token, channel, float_bits(sums[i / kEach][i % kEach] * scale + terms.bias));
   }
 }

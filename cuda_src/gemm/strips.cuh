@@ -13,10 +13,11 @@
 // Positions are a token and a channel.
 __device__ inline int2 operator+(int2 a, int2 b) { return {a.x + b.x, a.y + b.y}; }
 
-// The scales and bias of a tile, in shared memory.
+// The terms of a tile, in shared memory.
 template <int kTokens, int kChannels>
-struct alignas(8) Terms {
-  float w_scale[kChannels], bias[kChannels], x_scale[kTokens];
+struct alignas(16) Terms {
+  ChannelTerms channels[kChannels];
+  TokenTerms tokens[kTokens];
 };
 
 // Holds a thread's share of Terms, so that the loads fly while the main loop runs.
@@ -24,31 +25,28 @@ template <int kTokens, int kChannels, int kThreads>
 struct TermsLoader {
   static constexpr int kTokenRounds = ceil_div(kTokens, kThreads);
   static constexpr int kChannelRounds = ceil_div(kChannels, kThreads);
-  float w_scale[kChannelRounds], bias[kChannelRounds], x_scale[kTokenRounds];
+  ChannelTerms channels[kChannelRounds];
+  TokenTerms tokens[kTokenRounds];
 
   __device__ TermsLoader(const Gemm& gemm, int token, int channel, int thread) {
 #pragma unroll
     for (int i = 0; i < kChannelRounds; ++i) {
-      w_scale[i] = load_w_scale(gemm, channel + i * kThreads + thread);
-      bias[i] = load_bias(gemm, channel + i * kThreads + thread);
+      channels[i] = load_channel_terms(gemm, channel + i * kThreads + thread);
     }
 #pragma unroll
     for (int i = 0; i < kTokenRounds; ++i) {
-      x_scale[i] = load_x_scale(gemm, token + i * kThreads + thread);
+      tokens[i] = load_token_terms(gemm, token + i * kThreads + thread);
     }
   }
 
   __device__ void publish(Terms<kTokens, kChannels>& terms, int thread) const {
 #pragma unroll
     for (int i = 0; i < kChannelRounds; ++i) {
-      if (const int at = i * kThreads + thread; at < kChannels) {
-        terms.w_scale[at] = w_scale[i];
-        terms.bias[at] = bias[i];
-      }
+      if (const int at = i * kThreads + thread; at < kChannels) terms.channels[at] = channels[i];
     }
 #pragma unroll
     for (int i = 0; i < kTokenRounds; ++i) {
-      if (const int at = i * kThreads + thread; at < kTokens) terms.x_scale[at] = x_scale[i];
+      if (const int at = i * kThreads + thread; at < kTokens) terms.tokens[at] = tokens[i];
     }
   }
 };
@@ -102,8 +100,7 @@ struct Strip {
         for (int e = 0; e < 2; ++e) {
           const int i = 4 * j + 2 * h + e;
           const int2 at = corner + place(i, lane);
-          values[e] =
-              dequantize(sums[i], terms.w_scale[at.y], terms.x_scale[at.x], terms.bias[at.y]);
+          values[e] = dequantize(sums[i], terms.tokens[at.x], terms.channels[at.y]);
           if constexpr (kOutDtype == Dtype::int32) words[i] = sums[i];
           if constexpr (kOutDtype == Dtype::float32) words[i] = __float_as_uint(values[e]);
         }

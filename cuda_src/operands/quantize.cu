@@ -9,7 +9,6 @@ constexpr int kItemBytes = kInDtype == Dtype::float32 ? 4 : 2;
 constexpr int kHeld = 4;  // Loads that a thread keeps; the rest of a longer row is read twice.
 constexpr uint32_t kInfinityBits = 0x7f800000, kNanBits = 0x7fc00000;
 
-// Mirrors bind in lttune/kernels/quantize.py.
 struct Quantize {
   const char* x;
   int8_t* values;

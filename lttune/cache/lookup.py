@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lttune.cache.entry import Entry, Key, Role
 from lttune.cache.reading import read
-from lttune.core.forms import dtype_name
+from lttune.core.dtypes import dtype_name
 from lttune.errors import ArgumentError
 
 ON_MISMATCH = ("default", "use", "error")

@@ -15,8 +15,8 @@ from lttune.cache.writing import csv_text
 from lttune.cli import values
 from lttune.cli.inspect import write_paddle_file
 from lttune.cli.output import note, print_entries, progress
-from lttune.core.forms import SCALES
-from lttune.core.problem import DEQUANT_DTYPES
+from lttune.core.dtypes import DEQUANT_DTYPES
+from lttune.core.variant import SCALES
 from lttune.errors import ArgumentError
 from lttune.ops import GEMM, NAMES
 from lttune.tuning.options import Options

@@ -2,7 +2,7 @@
 
 import re
 
-from lttune.core.forms import GATHER_DTYPES, GEMM_DTYPES, SHORT_NAMES, dtype_name
+from lttune.core.dtypes import GATHER_DTYPES, GEMM_DTYPES, SHORT_NAMES, dtype_name
 from lttune.tuning.workers.devices import ALL, Devices
 
 _UNIT_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}

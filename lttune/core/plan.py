@@ -106,3 +106,11 @@ class KernelPlan:
 
 
 Plan = LtPlan | KernelPlan
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """What a plan takes on a call that it can run."""
+
+    workspace_bytes: int = 0
+    waves: float = 0.0  # Blocks over the most that the GPU holds at once; 0 if unknown.

@@ -4,6 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple, SupportsIndex
 
+from lttune.core.variant import Variant
 from lttune.errors import ArgumentError
 
 # A sum of K products of -128 and -128 must fit in int32.
@@ -11,24 +12,8 @@ MAX_K = (2**31 - 1) // 128**2
 # The largest M and N of a workload. Anything above is a typing mistake.
 MAX_SIZE = 2**24
 
-FP8 = "float8_e4m3fn"
-# In the order of Dtype in cuda_src/common/types.cuh.
-ITEM_BYTES = {
-    "int32": 4,
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "float64": 8,
-    "int8": 1,
-    FP8: 1,
-    "int64": 8,
-}
-HALF_DTYPES = ("bfloat16", "float16")
-DEQUANT_DTYPES = (*HALF_DTYPES, "float32")
 # The operation of a user's own kernel. A cache holds its winner, but not its source.
 USER_KERNEL = "kernel"
-# The variant of a problem whose weights no earlier kernel on the stream writes.
-CONSTANT_WEIGHTS = "constant_weights"
 
 
 def checked_int(name: str, value: SupportsIndex) -> int:
@@ -52,7 +37,7 @@ def checked_size(name: str, value: SupportsIndex) -> int:
 class Shape:
     """One GEMM of a workload: x is [M, K], w is [N, K] and the result is [M, N].
 
-    lttune.core.forms says which values of the last three fields go together.
+    lttune.core.variant says which values of the last three fields go together.
     """
 
     m: int
@@ -93,5 +78,7 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         form = [self.dtype] * (self.dtype != "int8")
-        form += [self.variant] * (self.variant not in ("", CONSTANT_WEIGHTS))
+        form += [self.variant] * bool(
+            self.variant and not Variant.of(self.variant).constant_weights
+        )
         return " ".join([self.op, *form, f"M={self.m} K={self.k} N={self.n}"])

@@ -5,12 +5,14 @@ than the launch. PyTorch is never imported here; a caller who has a tensor has d
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import gcd
 from operator import attrgetter
 from typing import Any
 
+from lttune.core.call import FULL_ALIGNMENT
 from lttune.cuda.libraries import cupy_errors, load_cupy
 from lttune.errors import ArgumentError
 
@@ -119,3 +121,26 @@ def to_cupy(name: str, values: Any) -> Any:
         return cupy.asarray(cupy.from_dlpack(values) if on_gpu else numpy.asarray(values))
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} must be an array of numbers: {error}") from None
+
+
+def describe(
+    given: Sequence[Any],
+) -> tuple[ArrayKind, tuple[Layout | type | None, ...], tuple[int, ...], list[int]]:
+    """The library of the first array, and each one's layout, alignment in bytes and address."""
+    first_type: type = type(given[0])
+    kind, count = kind_of(first_type), len(given)
+    array_type, layout_of, address_of = kind.array_type, kind.layout, kind.address
+    layouts: list[Layout | type | None] = [None] * count
+    addresses, bits = [0] * count, 0
+    for at, array in enumerate(given):
+        if array is None:
+            continue
+        if isinstance(array, array_type):
+            layouts[at] = layout_of(array)
+            addresses[at] = address = address_of(array)
+            bits |= address
+        else:
+            layouts[at] = type(array)
+    if bits % FULL_ALIGNMENT:
+        return kind, tuple(layouts), tuple([gcd(a, FULL_ALIGNMENT) for a in addresses]), addresses
+    return kind, tuple(layouts), (FULL_ALIGNMENT,) * count, addresses

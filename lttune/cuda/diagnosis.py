@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from lttune.cuda import driver, nvrtc
+from lttune.cuda import driver, functions, nvrtc
 from lttune.cuda.checking.workbench import BUILD
-from lttune.cuda.kernels import Kernel
 from lttune.cuda.libraries import load_cupy, load_library
 from lttune.cuda.lt import cublaslt
 from lttune.errors import Error, SetupError
@@ -40,7 +39,7 @@ def _kernels() -> str:
             f"the libraries are CUDA {needed}, but the driver stops at {supported}; "
             "update the driver, or install the cu12 extra in place of cu13"
         )
-    Kernel(driver.current_gpu(), BUILD, 1, name="read_clock")
+    functions.load(driver.current_gpu(), BUILD, "read_clock")
     return f"compile and load; kept in {nvrtc.kernel_folder()}"
 
 

@@ -4,47 +4,35 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
+from typing import Any
 
-from lttune.cuda.libraries import load_driver
+from lttune.cuda.libraries import bindings, load_driver
 from lttune.errors import CudaError, SetupError
 
 # Our kernels need cp.async and the int8 mma.sync of this generation.
 OLDEST_ARCH = 80
-_RELAXED_CAPTURE = 2
-
-
-class DeviceAttribute(IntEnum):
-    MULTIPROCESSOR_COUNT = 16
-    L2_CACHE_SIZE = 38
-    COMPUTE_CAPABILITY_MAJOR = 75
-    COMPUTE_CAPABILITY_MINOR = 76
-    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 
 
 def failure(function: str, status: int, about: object = None) -> CudaError:
-    text = ctypes.c_char_p(b"unknown error")
-    load_driver().cuGetErrorString(status, ctypes.byref(text))
+    api = bindings("driver")
+    text = api.cuGetErrorString(api.CUresult(status))[1] or b"unknown error"
     where = f" for {about}" if about else ""
-    return CudaError(f"{function} failed{where}: {(text.value or b'').decode()} ({status})")
+    return CudaError(f"{function} failed{where}: {text.decode()} ({int(status)})")
 
 
-def call(function: str, *arguments: object, about: object = None) -> None:
-    if status := getattr(load_driver(), function)(*arguments):
+def call(function: str, *arguments: object, about: object = None) -> Any:
+    """Return the function's first result, if it has any."""
+    load_driver()
+    status, *results = getattr(bindings("driver"), function)(*arguments)
+    if status:
         raise failure(function, status, about)
-
-
-def query(function: str, *arguments: object) -> int:
-    """Call a function whose first argument receives an int."""
-    value = ctypes.c_int()
-    call(function, ctypes.byref(value), *arguments)
-    return value.value
+    return results[0] if results else None
 
 
 def driver_version() -> str:
     """The newest CUDA that the driver supports."""
-    version = query("cuDriverGetVersion")
+    version = call("cuDriverGetVersion")
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
@@ -60,22 +48,25 @@ class Gpu:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Make this GPU the thread's current one, and restore the previous one afterwards."""
-        call("cuCtxPushCurrent_v2", ctypes.c_void_p(primary_context(self.index)))
+        call("cuCtxPushCurrent", primary_context(self.index))
         try:
             yield
         finally:
-            call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+            call("cuCtxPopCurrent")
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Like `active`, and loading kernels or libraries does not break a graph being captured."""
         with self.active():
-            mode = ctypes.c_int(_RELAXED_CAPTURE)
-            call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+            # The bindings offer no way to pass a mode to this function.
+            exchange = load_driver().cuThreadExchangeStreamCaptureMode
+            relaxed = bindings("driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            mode = ctypes.byref(ctypes.c_int(int(relaxed)))
+            exchange(mode)
             try:
                 yield
             finally:
-                call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+                exchange(mode)
 
 
 def gpu_count() -> int:
@@ -83,20 +74,27 @@ def gpu_count() -> int:
         call("cuInit", 0)
     except CudaError as error:
         raise SetupError(f"no GPU: {error}. Check nvidia-smi and CUDA_VISIBLE_DEVICES") from error
-    return query("cuDeviceGetCount")
+    return int(call("cuDeviceGetCount"))
 
 
 @cache
 def get_gpu(index: int) -> Gpu:
     if index >= gpu_count():
         raise SetupError(f"there is no GPU {index}. Check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    device = query("cuDeviceGet", index)
-    name = ctypes.create_string_buffer(256)
-    call("cuDeviceGetName", name, len(name), device)
-    sms, l2, major, minor, shared = (
-        query("cuDeviceGetAttribute", a, device) for a in DeviceAttribute
+    device = call("cuDeviceGet", index)
+
+    def has(name: str) -> int:
+        attribute = getattr(bindings("driver").CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", attribute, device))
+
+    gpu = Gpu(
+        index,
+        call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(),
+        10 * has("COMPUTE_CAPABILITY_MAJOR") + has("COMPUTE_CAPABILITY_MINOR"),
+        has("MULTIPROCESSOR_COUNT"),
+        has("L2_CACHE_SIZE"),
+        has("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
     )
-    gpu = Gpu(index, name.value.decode(), 10 * major + minor, sms, l2, shared)
     if gpu.arch < OLDEST_ARCH:
         raise SetupError(f"{gpu.name} is sm_{gpu.arch}; lttune needs sm_{OLDEST_ARCH} or later")
     return gpu
@@ -105,19 +103,15 @@ def get_gpu(index: int) -> Gpu:
 def current_gpu() -> Gpu:
     """The GPU that this thread last chose in CuPy or PyTorch, else the first."""
     gpu_count()
-    return get_gpu(query("cuCtxGetDevice") if current_context() else 0)
+    return get_gpu(int(call("cuCtxGetDevice")) if current_context() else 0)
 
 
 @cache
-def primary_context(index: int) -> int | None:
+def primary_context(index: int) -> int:
     """The context that CuPy and PyTorch use too."""
-    context = ctypes.c_void_p()
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), query("cuDeviceGet", index))
-    return context.value
+    return int(call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", index)))
 
 
-def current_context() -> int | None:
-    context = ctypes.c_void_p()
-    if status := load_driver().cuCtxGetCurrent(ctypes.byref(context)):
-        raise failure("cuCtxGetCurrent", status)
-    return context.value
+def current_context() -> int:
+    """0 if this thread has none. Every launch asks, so this goes straight to the bindings."""
+    return int(bindings("driver").cuCtxGetCurrent()[1] or 0)

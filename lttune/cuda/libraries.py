@@ -55,6 +55,15 @@ def load_driver() -> ctypes.CDLL:
 
 
 @cache
+def bindings(name: str) -> Any:
+    """`driver` or `nvrtc`, of NVIDIA's cuda-bindings."""
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise SetupError(f"cuda-bindings cannot be imported; {INSTALL_ADVICE}") from error
+
+
+@cache
 def load_cupy() -> Any:
     try:
         return importlib.import_module("cupy")

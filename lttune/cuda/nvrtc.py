@@ -1,25 +1,22 @@
 """Compiling cuda_src/ with NVRTC, once. Needs no GPU."""
 
-import ctypes
 import hashlib
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
 from lttune.core.resources import data_folder
-from lttune.cuda.libraries import cuda_headers, load_library
+from lttune.cuda.libraries import bindings, cuda_headers, load_library
 from lttune.errors import CudaError, file_errors
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     """A file of cuda_src/, without its suffix, and the macros that configure it."""
 
     source: str
@@ -28,37 +25,34 @@ class Build:
 
     @classmethod
     def of(cls, source: str, **macros: int | str) -> "Build":
-        return cls(source, tuple((name.upper(), value) for name, value in sorted(macros.items())))
+        return cls(source, tuple([(name.upper(), macros[name]) for name in sorted(macros)]))
 
     @property
     def name(self) -> str:
-        return Path(self.source).name
+        return self.source.rpartition("/")[2]
 
     def __str__(self) -> str:
         return " ".join([f"{self.source}.cu", *(f"{name}={value}" for name, value in self.macros)])
 
 
-def _call(function: str, *arguments: object, about: object) -> None:
-    nvrtc = load_library("nvrtc").functions
-    if status := getattr(nvrtc, function)(*arguments):
-        nvrtc.nvrtcGetErrorString.restype = c_char_p
-        reason = nvrtc.nvrtcGetErrorString(status).decode()
+def _call(function: str, *arguments: object, about: object) -> Any:
+    load_library("nvrtc")
+    status, *results = getattr(bindings("nvrtc"), function)(*arguments)
+    if status:
+        reason = bindings("nvrtc").nvrtcGetErrorString(status)[1].decode()
         raise CudaError(f"{function} failed for {about}: {reason}")
+    return results[0] if len(results) == 1 else results
 
 
 @cache
 def version() -> str:
-    major, minor = c_int(), c_int()
-    _call("nvrtcVersion", byref(major), byref(minor), about="NVRTC")
-    return f"{major.value}.{minor.value}"
+    return ".".join(map(str, _call("nvrtcVersion", about="NVRTC")))
 
 
-def _output(kind: str, program: c_void_p, build: Build) -> bytes:
-    size = c_size_t()
-    _call(f"nvrtcGet{kind}Size", program, byref(size), about=build)
-    buffer = ctypes.create_string_buffer(size.value)
+def _output(kind: str, program: Any, build: Build) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{kind}Size", program, about=build))
     _call(f"nvrtcGet{kind}", program, buffer, about=build)
-    return buffer.raw
+    return bytes(buffer)
 
 
 def _options(build: Build, arch: int) -> list[str]:
@@ -69,23 +63,22 @@ def _options(build: Build, arch: int) -> list[str]:
 
 def compile_build(build: Build, arch: int, *more_options: str) -> tuple[bytes, str]:
     """Return the cubin and the compiler's remarks."""
-    folder, name, program = data_folder("cuda_src"), f"{build.source}.cu", c_void_p()
+    folder, name = data_folder("cuda_src"), f"{build.source}.cu"
     source = (folder / name).read_bytes() if build.text is None else build.text.encode()
     headers = folder if build.text is None else cuda_headers()
     options = [os.fsencode(o) for o in (*_options(build, arch), f"-I{headers}", *more_options)]
-    _call("nvrtcCreateProgram", byref(program), source, name.encode(), 0, None, None, about=build)
+    program = _call("nvrtcCreateProgram", source, name.encode(), 0, [], [], about=build)
 
     def log() -> str:
         return _output("ProgramLog", program, build).decode(errors="replace").strip("\0\n ")
 
     try:
-        argv = (c_char_p * len(options))(*options)
-        _call("nvrtcCompileProgram", program, len(options), argv, about=f"{build} on sm_{arch}")
+        _call("nvrtcCompileProgram", program, len(options), options, about=f"{build} on sm_{arch}")
         return _output("CUBIN", program, build), log()
     except CudaError as error:
         raise CudaError(f"{error}\n{log()}") from None
     finally:
-        _call("nvrtcDestroyProgram", byref(program), about=build)
+        _call("nvrtcDestroyProgram", program, about=build)
 
 
 @cache
@@ -98,8 +91,8 @@ def kernel_folder() -> Path:
     return Path(os.environ.get("LTTUNE_KERNEL_DIR") or user_cache_path("lttune") / "kernels")
 
 
-def cubin_path(build: Build, arch: int) -> Path:
-    """The compiled kernel on disk. Threads and processes that ask at once compile it once."""
+def cubin(build: Build, arch: int) -> bytes:
+    """The compiled kernel, kept on disk. Threads and processes that ask at once compile it once."""
     identity = " ".join([build.text or _sources_digest(), version(), *_options(build, arch)])
     name = f"{build.name}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     path = kernel_folder() / f"{name}.cubin"
@@ -110,7 +103,7 @@ def cubin_path(build: Build, arch: int) -> Path:
                 if not path.exists():
                     path.with_suffix(".tmp").write_bytes(compile_build(build, arch)[0])
                     path.with_suffix(".tmp").replace(path)
-    return path
+        return path.read_bytes()
 
 
 _compiled: set[tuple[Build, int]] = set()
@@ -120,5 +113,5 @@ def compile_all(builds: Iterable[Build], arch: int) -> None:
     """Fill the disk cache in parallel; NVRTC runs without the interpreter's lock."""
     if missing := [build for build in dict.fromkeys(builds) if (build, arch) not in _compiled]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(cubin_path, missing, [arch] * len(missing)))
+            list(pool.map(cubin, missing, [arch] * len(missing)))
         _compiled.update((build, arch) for build in missing)

@@ -4,13 +4,13 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_size_t
+from ctypes import c_char_p
 from numbers import Integral
 from typing import Any
 
-from lttune.cuda import driver, kernels
+from lttune.cuda import driver, functions
 from lttune.cuda.driver import Gpu
-from lttune.cuda.libraries import load_driver
+from lttune.cuda.libraries import bindings, load_driver
 from lttune.cuda.nvrtc import Build
 from lttune.errors import ArgumentError, SetupError
 
@@ -18,16 +18,12 @@ _INTEGERS, _FLOATS = {1: "b", 2: "h", 4: "i", 8: "q"}, {4: "f", 8: "d"}
 _LAUNCH_FORM = "launch must return (grid, block), (grid, block, shared bytes) or None"
 
 
-def _parameter_sizes(function: ctypes.c_void_p) -> list[int]:
+def _parameter_sizes(function: int) -> list[int]:
     if not hasattr(load_driver(), "cuFuncGetParamInfo"):
         raise SetupError("lttune.Kernel needs a driver for CUDA 12.4 or later")
-    sizes, offset, size = [], c_size_t(), c_size_t()
-    for index in itertools.count():
-        # The first index past the last parameter is refused.
-        if load_driver().cuFuncGetParamInfo(function, c_size_t(index), byref(offset), byref(size)):
-            break
-        sizes.append(size.value)
-    return sizes
+    # The first index past the last parameter is refused.
+    answers = (bindings("driver").cuFuncGetParamInfo(function, i) for i in itertools.count())
+    return [size for _, _, size in itertools.takewhile(lambda answer: not answer[0], answers)]
 
 
 def packed(place: int, value: Any, size_bytes: int) -> bytes:
@@ -57,11 +53,9 @@ def launch_sizes(answer: Any) -> list[int]:
 
 class UserFunction:
     def __init__(self, gpu: Gpu, build: Build, dependent: bool) -> None:
-        self._build, self._function = build, kernels.function(gpu, build, build.source)
+        self._build, self._function = build, functions.load(gpu, build, build.name)
         self._sizes = _parameter_sizes(self._function)
-        attributes = kernels.dependent_attributes(gpu, dependent)
-        self._attributes = ctypes.create_string_buffer(b"".join(attributes))
-        self._attribute_count = len(attributes)
+        self._attributes = functions.attributes(gpu, dependent)
 
     def launch(self, stream: int, sizes: Sequence[int], values: Sequence[Any]) -> None:
         if len(values) != len(self._sizes):
@@ -69,8 +63,6 @@ class UserFunction:
             raise ArgumentError(f"{self._build.source} takes {counts}")
         arguments = (c_char_p * len(values))(*map(packed, itertools.count(), values, self._sizes))
         if all(sizes[:3]):
-            attributes = ctypes.addressof(self._attributes), self._attribute_count
-            config = kernels.LAUNCH_CONFIG.pack(*sizes, stream, *attributes)
-            driver.call(
-                "cuLaunchKernelEx", config, self._function, arguments, None, about=self._build
-            )
+            config = functions.launch_config(sizes, stream, self._attributes)
+            launch = config, self._function, ctypes.addressof(arguments), 0
+            driver.call("cuLaunchKernelEx", *launch, about=self._build)

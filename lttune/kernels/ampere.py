@@ -2,12 +2,15 @@
 
 import math
 
-from lttune.core.plan import KernelPlan
+from lttune.core.call import Call
+from lttune.core.space import Axis
 from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
-from lttune.kernels.call import Bound, Call
-from lttune.kernels.family import FusedKernel, Params, bind_plain
-from lttune.kernels.space import Axis
+from lttune.cuda.functions import Function
+from lttune.kernels.binding import (
+    Bound,
+    bind_gemm,
+)
+from lttune.kernels.family import KernelFamily, Params
 
 _NAMES = ("tile_m", "tile_n", "tile_k", "stages", "warps_m", "warps_n", "unaligned")
 # The largest first. All fit the 99 KiB of shared memory that a block gets on sm_86 and sm_89.
@@ -20,39 +23,39 @@ _TILES = (
 
 
 def _blocks(call: Call, params: Params) -> int:
-    g = call.geometry
-    return math.ceil(g.m / params["tile_m"]) * math.ceil(g.n / params["tile_n"])
+    return math.ceil(call.m / params["tile_m"]) * math.ceil(call.n / params["tile_n"])
 
 
 def _shared_bytes(params: Params) -> int:
     return params["stages"] * (params["tile_m"] + params["tile_n"]) * params["tile_k"]
 
 
-class Ampere(FusedKernel):
+class Ampere(KernelFamily):
     name = "ampere"
     axes = (Axis(_NAMES, _TILES),)
+
+    def rank(self, call: Call) -> int:
+        return 3
 
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
         return bool(params["unaligned"]) or call.inputs_are_aligned
 
-    def is_useful(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        mostly_empty = params["tile_m"] > max(2 * call.geometry.m, 32)
+    def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
+        mostly_empty = params["tile_m"] > max(2 * call.m, 32)
         return bool(params["unaligned"]) != call.inputs_are_aligned and not mostly_empty
 
-    def hints(self, gpu: Gpu, call: Call) -> list[KernelPlan]:
+    def hints(self, gpu: Gpu, call: Call) -> list[Params]:
         def cost(params: Params) -> float:
             """Waves, times a tile's arithmetic and the loads that feed it."""
             m, n = params["tile_m"], params["tile_n"]
             return math.ceil(_blocks(call, params) / gpu.sm_count) * (m * n + 48 * (m + n))
 
-        tiles = [dict(zip(_NAMES, tile, strict=True)) for tile in _TILES]
-        useful = [params for params in tiles if self.is_useful(gpu, call, params)]
-        return [KernelPlan.of(self.name, **min(useful, key=cost))]
+        tiles = [self.params(*tile) for tile in _TILES]
+        useful = [params for params in tiles if self.could_win(gpu, call, params)]
+        return [min(useful, key=cost)]
 
     def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
         threads = 32 * params["warps_m"] * params["warps_n"]
-        build = self.build(call, params)
-        kernel = Kernel(
-            gpu, build, threads, shared_bytes=_shared_bytes(params), dependent=call.constant_weights
-        )
-        return bind_plain(kernel, _blocks(call, params), call)
+        block = self.build(call, params), threads, _shared_bytes(params)
+        function = Function(gpu, *block, dependent=call.constant_weights)
+        return bind_gemm(function, _blocks(call, params), call)

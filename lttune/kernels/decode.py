@@ -2,38 +2,42 @@
 
 import math
 
-from lttune.core.plan import KernelPlan
+from lttune.core.call import Call
+from lttune.core.space import Axis
 from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
-from lttune.kernels.call import Bound, Call
-from lttune.kernels.family import FusedKernel, Params, bind_plain
-from lttune.kernels.space import Axis
+from lttune.cuda.functions import Function
+from lttune.kernels.binding import (
+    Bound,
+    bind_gemm,
+)
+from lttune.kernels.family import KernelFamily, Params
 
 # tile_m, tile_n, warps and depth.
 _TILES = (
     (8, 16, 8, 4), (8, 16, 4, 4), (8, 16, 4, 2), (8, 16, 16, 4), (8, 32, 16, 2),
     (16, 16, 8, 4), (16, 16, 8, 2), (16, 32, 16, 2), (32, 32, 8, 2),
 )  # fmt: skip
+# Above this M, every block reading all of x costs more than it saves.
+_MOST_TOKENS = 8
 
 
-class Decode(FusedKernel):
+class Decode(KernelFamily):
     name = "decode"
     axes = (Axis(("tile_m", "tile_n", "warps", "depth"), _TILES),)
 
+    def rank(self, call: Call) -> int:
+        return 0 if call.m <= _MOST_TOKENS else 2
+
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        g = call.geometry
-        return call.inputs_are_aligned and g.k % 16 == 0 and g.m <= params["tile_m"]
+        return call.inputs_are_aligned and call.k % 16 == 0 and call.m <= params["tile_m"]
 
-    def is_useful(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        return params["tile_m"] < max(2 * call.geometry.m, 16)
+    def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
+        return params["tile_m"] < max(2 * call.m, 16)
 
-    def hints(self, gpu: Gpu, call: Call) -> list[KernelPlan]:
-        tiles = [tile for tile in _TILES if tile[0] >= call.geometry.m][:1]
-        return [
-            KernelPlan.of(self.name, **dict(zip(self.axes[0].names, t, strict=True))) for t in tiles
-        ]
+    def hints(self, gpu: Gpu, call: Call) -> list[Params]:
+        return [self.params(*tile) for tile in _TILES if tile[0] >= call.m][:1]
 
     def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
         build = self.build(call, params)
-        kernel = Kernel(gpu, build, 32 * params["warps"], dependent=call.constant_weights)
-        return bind_plain(kernel, math.ceil(call.geometry.n / params["tile_n"]), call)
+        function = Function(gpu, build, 32 * params["warps"], dependent=call.constant_weights)
+        return bind_gemm(function, math.ceil(call.n / params["tile_n"]), call)

@@ -4,64 +4,60 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 
+from lttune.core.call import Call
 from lttune.core.plan import KernelPlan
+from lttune.core.space import Axis, Family
 from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
 from lttune.cuda.nvrtc import Build
-from lttune.kernels.call import Addresses, Bound, Call, pack_addresses
-from lttune.kernels.space import Axis, Family
+from lttune.kernels.binding import Bound, gemm_build
 
 Params = Mapping[str, int]
 
 
-class FusedKernel(ABC):
-    """A file of cuda_src/. Its first axis is compiled in; any others are read at run time."""
+class KernelFamily(ABC):
+    """A file of cuda_src/gemm/. Its first axis is compiled in; any others are read at run time."""
 
     name: str
     axes: tuple[Axis, ...]
 
     @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for axis in self.axes for name in axis.names)
+
+    def params(self, *values: int) -> Params:
+        return dict(zip(self.names, values, strict=True))
+
+    @cached_property
     def family(self) -> Family:
-        first = {
-            n: v for axis in self.axes for n, v in zip(axis.names, axis.values[0], strict=True)
-        }
+        first = self.params(*(value for axis in self.axes for value in axis.values[0]))
         plain = KernelPlan.of(self.name, **first)
         # Where the plainest plan is of no use, the next value of the second axis stands in.
         others = [axis.applied(plain, axis.values[1]) for axis in self.axes[1:2]]
         return Family((plain, *others), self.axes)
 
-    def knows(self, params: Params) -> bool:
-        """Whether these are parameters of this kernel, as a cache of another release may not be."""
-        return len(params) == sum(len(axis.names) for axis in self.axes) and all(
-            tuple([params.get(name) for name in axis.names]) in axis.values for axis in self.axes
-        )
-
     def build(self, call: Call, params: Params) -> Build:
-        return call.build(
-            f"gemm/{self.name}", **{name: params[name] for name in self.axes[0].names}
-        )
+        macros = {name: params[name] for name in self.axes[0].names}
+        return gemm_build(call, f"gemm/{self.name}", **macros)
+
+    def estimate(self, gpu: Gpu, call: Call, params: Params) -> float | None:
+        """A rough time that ranks this family's plans, if it has a rule for one."""
+        return None
+
+    @abstractmethod
+    def rank(self, call: Call) -> int:
+        """Of the families that fit a call, the lowest gives the default plan."""
 
     @abstractmethod
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
         """Whether it gives the right answer on this call."""
 
     @abstractmethod
-    def is_useful(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        """Whether it could win, and is no mere copy of another plan on this call."""
+    def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
+        """Whether it is worth timing, and no mere copy of another plan on this call."""
 
     @abstractmethod
-    def hints(self, gpu: Gpu, call: Call) -> list[KernelPlan]:
+    def hints(self, gpu: Gpu, call: Call) -> list[Params]:
         """The plans that a rule of thumb expects to be fastest, the best first."""
 
     @abstractmethod
     def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound: ...
-
-
-def bind_plain(kernel: Kernel, blocks: int, call: Call) -> Bound:
-    """Bind a kernel whose only argument is the struct Gemm."""
-    launch_kernel, packed = kernel.launcher(blocks), call.packed()
-
-    def launch(stream: int, addresses: Addresses, _scratch: int) -> None:
-        launch_kernel(stream, pack_addresses(*addresses) + packed)
-
-    return Bound(launch)

@@ -4,8 +4,8 @@ import itertools
 from functools import cache
 from typing import NamedTuple
 
+from lttune.core.dtypes import ITEM_BYTES
 from lttune.core.plan import KernelPlan, Plan
-from lttune.core.problem import ITEM_BYTES
 
 KERNEL = "gather"
 TILE_ROWS = 64  # Of every float tile, as a rulebook is scheduled before its tile is chosen.

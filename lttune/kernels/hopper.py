@@ -2,16 +2,15 @@
 
 import itertools
 import math
-import struct
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from lttune.core.plan import KernelPlan
+from lttune.core.call import Call, Operands
+from lttune.core.space import Axis
+from lttune.cuda import functions
 from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel, tensor_map
-from lttune.cuda.lt.matmul import Geometry
-from lttune.kernels.call import Addresses, Bound, Call, pack_addresses
-from lttune.kernels.family import FusedKernel, Params
-from lttune.kernels.space import Axis
+from lttune.cuda.functions import Function
+from lttune.kernels.binding import GEMM_OPERAND_COUNT, GEMM_OPERANDS, Bound, gemm_fields
+from lttune.kernels.family import KernelFamily, Params
 
 BOX_K, MAX_STAGES = 128, 16  # As in hopper.cu.
 
@@ -41,10 +40,10 @@ _HINTS = 16
 # From this M on, a layer runs into the power limit. A plan without multicast can then lose a
 # tenth, though it leads in a short race.
 _MULTICAST_M = 1024
+_LATE = ("x_map.opaque", "w_map.opaque", *GEMM_OPERANDS)
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     """How a plan divides a call."""
 
     patches_m: int
@@ -60,31 +59,31 @@ class _Layout:
         return self.patches_m * self.patches_n * self.cluster
 
 
-def _lay_out(g: Geometry, p: Params) -> _Layout:
+def _lay_out(call: Call, p: Params) -> _Layout:
     tile_m, tile_n, split_k = p["tile_m"], p["tile_n"], p["split_k"]
     # TMA's swizzle repeats every 8 rows, and each block of a cluster loads an equal slice.
     slice_rows = 8 * p["cluster_n"]
-    x_rows = min(tile_m, math.ceil(g.m / slice_rows) * slice_rows)
+    x_rows = min(tile_m, math.ceil(call.m / slice_rows) * slice_rows)
     stage_bytes = (x_rows + tile_n) * p["tile_k"]
     overread_bytes = max(0, tile_m - x_rows - tile_n) * BOX_K
     stages = min(MAX_STAGES, (1024 * p["pipeline_kib"] - overread_bytes) // stage_bytes)
     inbox_bytes = 4 * tile_m * tile_n if split_k > 1 else 0
     return _Layout(
-        patches_m=math.ceil(g.m / (tile_m * p["cluster_m"])),
-        patches_n=math.ceil(g.n / (tile_n * p["cluster_n"])),
+        patches_m=math.ceil(call.m / (tile_m * p["cluster_m"])),
+        patches_n=math.ceil(call.n / (tile_n * p["cluster_n"])),
         cluster=p["cluster_m"] * p["cluster_n"] * split_k,
-        steps=math.ceil(g.k / (p["tile_k"] * split_k)),
+        steps=math.ceil(call.k / (p["tile_k"] * split_k)),
         x_rows=x_rows,
         stages=stages,
         shared_bytes=max(stages * stage_bytes + overread_bytes, inbox_bytes),
     )
 
 
-def estimate_cycles(gpu: Gpu, g: Geometry, p: Params) -> float:
+def _estimate_cycles(gpu: Gpu, call: Call, p: Params) -> float:
     """A rough time on one SM, good only for ranking. The rates are for one cycle of an H100."""
     multiplies, l2_bytes, memory_bytes, outputs = 4096, 80, 1650, 18
     shortest_step, split_cycles = 230, 1600
-    layout, area = _lay_out(g, p), p["tile_m"] * p["tile_n"]
+    layout, area = _lay_out(call, p), p["tile_m"] * p["tile_n"]
     # Narrow MMAs fall short of the full rate, sooner if only one warpgroup issues them at a time.
     columns = p["tile_m" if p["swapped"] else "tile_n"]
     paid_columns = max(columns, 128 if p["pingpong"] else (columns + 64) / 2)
@@ -92,14 +91,14 @@ def estimate_cycles(gpu: Gpu, g: Geometry, p: Params) -> float:
     loads = (layout.x_rows + p["tile_n"] / p["cluster_m"]) * p["tile_k"] / l2_bytes
     step = max(mma, loads, shortest_step) + 0.035 * min(mma, loads)
     tile = layout.steps * step + (0 if p["pingpong"] else area / outputs)
-    work, memory = math.ceil(layout.blocks / gpu.sm_count) * tile, g.n * g.k / memory_bytes
+    work, memory = math.ceil(layout.blocks / gpu.sm_count) * tile, call.n * call.k / memory_bytes
     reduction = split_cycles + area / 8 if p["split_k"] > 1 else 0
     # Over several waves and rows of tiles, a lone warpgroup falls further behind two.
-    is_lone = p["groups"] == 1 and g.m > 128 and layout.blocks > gpu.sm_count
+    is_lone = p["groups"] == 1 and call.m > 128 and layout.blocks > gpu.sm_count
     return (max(work, memory) + 0.22 * min(work, memory) + reduction) * (1.15 if is_lone else 1)
 
 
-class Hopper(FusedKernel):
+class Hopper(KernelFamily):
     name = "hopper"
     axes = (
         Axis(("tile_m", "tile_n", "tile_k", "groups", "swapped", "pingpong"), _TILES),
@@ -108,18 +107,24 @@ class Hopper(FusedKernel):
         Axis.of("band", _BANDS),
     )
 
+    def rank(self, call: Call) -> int:
+        return 1
+
+    def estimate(self, gpu: Gpu, call: Call, params: Params) -> float:
+        return _estimate_cycles(gpu, call, params)
+
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
         p = params
         if gpu.arch != 90 or not call.inputs_are_aligned or (p["pingpong"] and p["split_k"] > 1):
             return False
         if p["tile_m"] % (8 * p["cluster_n"]) or p["tile_n"] % (8 * p["cluster_m"]):
             return False
-        layout = _lay_out(call.geometry, p)
+        layout = _lay_out(call, p)
         return layout.stages >= 3 and layout.shared_bytes <= 1024 * p["pipeline_kib"]
 
-    def is_useful(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        p, m = params, call.geometry.m
-        layout, tiles_m = _lay_out(call.geometry, p), math.ceil(m / p["tile_m"])
+    def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
+        p, m = params, call.m
+        layout, tiles_m = _lay_out(call, p), math.ceil(m / p["tile_m"])
         single_wave = layout.blocks <= gpu.sm_count
         return not (
             p["tile_m"] >= max(2 * m, 17 if p["swapped"] else 65)
@@ -130,47 +135,47 @@ class Hopper(FusedKernel):
             or (m >= _MULTICAST_M and layout.cluster == 1)
         )
 
-    def hints(self, gpu: Gpu, call: Call) -> list[KernelPlan]:
-        names = [name for axis in self.axes for name in axis.names]
-        cluster_m = 2 if call.geometry.m >= _MULTICAST_M else 1
+    def hints(self, gpu: Gpu, call: Call) -> list[Params]:
+        cluster_m = 2 if call.m >= _MULTICAST_M else 1
         clusters = (cluster_m, 1, 1), (1, 1, 2), (1, 1, 4)
         options = (
-            dict(zip(names, (*tile, *cluster, _PIPELINE_KIB[0], _BANDS[0]), strict=True))
+            self.params(*tile, *cluster, _PIPELINE_KIB[0], _BANDS[0])
             for tile, cluster in itertools.product(_TILES, clusters)
         )
-        useful = [p for p in options if self.fits(gpu, call, p) and self.is_useful(gpu, call, p)]
-        useful.sort(key=lambda params: estimate_cycles(gpu, call.geometry, params))
-        return [KernelPlan.of(self.name, **params) for params in useful[:_HINTS]]
+        useful = [p for p in options if self.fits(gpu, call, p) and self.could_win(gpu, call, p)]
+        return sorted(useful, key=lambda params: self.estimate(gpu, call, params))[:_HINTS]
 
     def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
-        p, g, layout = params, call.geometry, _lay_out(call.geometry, params)
+        p, layout = params, _lay_out(call, params)
         sums_per_thread = p["tile_m"] * p["tile_n"] // (128 * (1 if p["pingpong"] else p["groups"]))
-        producer_threads = 128 if p["groups"] == 2 and sums_per_thread > 48 else 96
-        kernel = Kernel(
-            gpu,
-            self.build(call, p),
-            128 * p["groups"] + producer_threads,
-            shared_bytes=layout.shared_bytes,
-            cluster=layout.cluster,
-            dependent=call.constant_weights,
-        )
+        threads = 128 * p["groups"] + (128 if p["groups"] == 2 and sums_per_thread > 48 else 96)
+        block = self.build(call, p), threads, layout.shared_bytes, layout.cluster
+        function = Function(gpu, *block, dependent=call.constant_weights)
         clusters = layout.patches_m * layout.patches_n
         if p["split_k"] == 1:
-            clusters = min(clusters, kernel.resident_clusters())
-        logs = (p[name].bit_length() - 1 for name in ("cluster_m", "cluster_n", "split_k"))
-        band = p["band"] // p["cluster_m" if p["band"] > 0 else "cluster_n"]
-        schedule = *logs, clusters, layout.patches_m, layout.patches_n, band
-        ring = layout.steps, layout.stages, layout.x_rows
-        # Outputs are stored eight channels at a time.
-        last_corner = max(0, g.m - p["tile_m"]), max(0, g.n + -g.n % 8 - p["tile_n"])
-        # The struct Schedule, padded to the alignment of Arguments.
-        tail = call.packed() + struct.pack("12i16x", *schedule, *ring, *last_corner)
-        x_shape = g.m, g.k, g.x_stride, layout.x_rows // p["cluster_n"]
-        w_shape = g.n, g.k, g.w_stride, p["tile_n"] // p["cluster_m"]
-        launch_kernel = kernel.launcher(clusters * layout.cluster)
+            clusters = min(clusters, functions.resident_clusters(function))
+        schedule = {
+            "log_cluster_m": p["cluster_m"].bit_length() - 1,
+            "log_cluster_n": p["cluster_n"].bit_length() - 1,
+            "log_split_k": p["split_k"].bit_length() - 1,
+            "clusters": clusters,
+            "patches_m": layout.patches_m,
+            "patches_n": layout.patches_n,
+            "band": p["band"] // p["cluster_m" if p["band"] > 0 else "cluster_n"],
+            "steps": layout.steps,
+            "stages": layout.stages,
+            "x_rows": layout.x_rows,
+            "last_token": max(0, call.m - p["tile_m"]),
+            # Outputs are stored eight channels at a time.
+            "last_channel": max(0, call.n + -call.n % 8 - p["tile_n"]),
+        }
+        blocks, fields = clusters * layout.cluster, gemm_fields(call) | schedule
+        launch_kernel, tensor_map = function.launcher(blocks, _LATE, fields), functions.tensor_map
+        x_box = call.m, call.k, call.x_stride, layout.x_rows // p["cluster_n"]
+        w_box = call.n, call.k, call.w_stride, p["tile_n"] // p["cluster_m"]
 
-        def launch(stream: int, addresses: Addresses, _scratch: int) -> None:
-            maps = tensor_map(addresses[0], *x_shape) + tensor_map(addresses[1], *w_shape)
-            launch_kernel(stream, maps + pack_addresses(*addresses) + tail)
+        def launch(stream: int, at: Operands[int], _scratch: int) -> None:
+            maps = tensor_map(at.x, *x_box), tensor_map(at.w, *w_box)
+            launch_kernel(stream, maps + at[:GEMM_OPERAND_COUNT])
 
         return Bound(launch)

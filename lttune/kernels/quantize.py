@@ -1,16 +1,14 @@
 """The launch of cuda_src/operands/quantize.cu."""
 
 import math
-import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from lttune.core.problem import ITEM_BYTES
+from lttune.core.dtypes import ITEM_BYTES
 from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
+from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 
 _HELD, _MAX_THREADS = 4, 1024  # As in quantize.cu.
-_pack = struct.Struct("3Q2q").pack
 
 
 def build(dtype: str, is_aligned: bool) -> Build:
@@ -21,16 +19,12 @@ def build(dtype: str, is_aligned: bool) -> Build:
 
 def bind(
     gpu: Gpu, m: int, k: int, stride: int, dtype: str, alignment_bytes: int
-) -> Callable[[int, int, int, int], None]:
-    """Return launch(stream, x, values, scales), which takes addresses."""
+) -> Callable[[int, Sequence[int]], None]:
+    """Return launch(stream, the addresses of x, values and scales)."""
     is_aligned = not (alignment_bytes | (k | stride) * ITEM_BYTES[dtype]) % 16
     loads = k * ITEM_BYTES[dtype] // 16 if is_aligned else k
     # A few rows end sooner on many threads each; many rows need more loads in flight instead.
     loads_per_thread = 1 if m <= gpu.sm_count else _HELD
     threads = min(_MAX_THREADS, 32 * max(1, math.ceil(loads / (32 * loads_per_thread))))
-    launch_kernel = Kernel(gpu, build(dtype, is_aligned), threads, dependent=True).launcher(m)
-
-    def launch(stream: int, x: int, values: int, scales: int) -> None:
-        launch_kernel(stream, _pack(x, values, scales, stride, k))
-
-    return launch
+    function = Function(gpu, build(dtype, is_aligned), threads, dependent=True)
+    return function.launcher(m, ("x", "values", "scales"), {"x_stride": stride, "k": k})

@@ -1,9 +1,10 @@
-"""The operations, and the plans that can run them."""
+"""The register of the operations."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from lttune.core.problem import CONSTANT_WEIGHTS, Problem, Shape
+from lttune.core.problem import Problem, Shape
+from lttune.core.variant import Variant
 from lttune.errors import ArgumentError
 from lttune.ops.dense.float_gemm import FloatGemm
 from lttune.ops.dense.gemm import Gemm
@@ -15,7 +16,9 @@ GEMM, GEMM_DEQUANT, GATHER = Gemm(), GemmDequant(), GatherGemmScatter()
 _ALL: tuple[Operation[Any], ...] = GEMM, GEMM_DEQUANT, FloatGemm(), GATHER
 # By name and by the dtype of the inputs.
 OPERATIONS = {(each.name, dtype): each for each in _ALL for dtype in each.dtypes}
-NAMES = tuple(dict.fromkeys(each.name for each in _ALL))
+# Operations of one name take the same arguments, which tell the dtype.
+CALLS = {each.name: each.call for each in _ALL}
+NAMES = tuple(CALLS)
 
 
 def operation_of(problem: Problem) -> Operation[Any]:
@@ -28,7 +31,7 @@ def problems_of(
     shapes: Sequence[Shape], names: Sequence[str], out_dtype: str, constant_weights: bool
 ) -> list[Problem]:
     """Each shape's problems under those of the named operations that can run it."""
-    variant = CONSTANT_WEIGHTS if constant_weights else ""
+    variant = str(Variant(bool(constant_weights)))
     problems = [
         problem
         for shape in shapes

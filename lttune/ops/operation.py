@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from lttune.cache.entry import Entry, Role, Settings
-from lttune.core.plan import Plan
+from lttune.cache.entry import Role, Settings
+from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem, Shape
+from lttune.core.space import Space
 from lttune.cuda.checking.workbench import Workbench
-from lttune.cuda.driver import Gpu
-from lttune.cuda.lt.matmul import Fit
-from lttune.kernels.call import Bound
-from lttune.kernels.space import Space
+from lttune.cuda.machine import Machine
+from lttune.kernels.binding import Bound
+from lttune.ops.arguments import Arguments
 
 # At the power limit, how long the card has been under load moves one plan against another by this
 # much. So a smaller lead in one race may be a loss in a model.
@@ -68,9 +68,7 @@ class Rig(Protocol):
 class Tunable(Protocol):
     """What a backend needs in order to time a problem."""
 
-    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space: ...
-
-    def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None: ...
+    def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space: ...
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Rig: ...
 
@@ -79,29 +77,36 @@ class Runnable(Protocol[_TakenCall]):
     """What the runtime needs in order to launch a call. Each operation has its own kind of call."""
 
     # Whether a row of another output dtype or variant cannot serve.
-    needs_exact_row: bool
+    needs_exact_row: bool = False
 
     def problems(self, call: _TakenCall) -> Sequence[Problem]:
         """Those whose rows can serve the call, its own first."""
 
-    def default(self, gpu: Gpu, call: _TakenCall) -> Plan | None:
+    def default(self, machine: Machine, call: _TakenCall) -> Plan | None:
         """The plan that runs when none was tuned."""
 
-    def bind(self, gpu: Gpu, call: _TakenCall, plan: Plan) -> Bound | None:
-        """Make a plan ready to launch, or return None if it does not fit the call."""
+    def fit(self, machine: Machine, call: _TakenCall, plan: Plan) -> Fit | None:
+        """What a plan takes on the call, or None if it cannot run it."""
 
-    def suits(self, gpu: Gpu, call: _TakenCall, row: Entry) -> bool:
-        """False if a row that was tuned at another M can be expected to lose to the default."""
-        return True
+    def estimate(self, machine: Machine, problem: Problem, plan: Plan) -> float | None:
+        """A rough time, if there is a rule for one. It compares only plans of one family."""
+        return None
+
+    def bind(self, machine: Machine, call: _TakenCall, plan: Plan) -> Bound:
+        """Make a plan that fits the call ready to launch."""
 
 
 class Operation(Tunable, Runnable[_Call], Protocol[_Call]):
     """An operation that a workload's shapes can ask for."""
 
     name: str
+    dtypes: tuple[str, ...]
 
-    @property
-    def dtypes(self) -> tuple[str, ...]: ...
+    def call(self, given: Arguments, option: Any, /) -> _Call:
+        """Check a caller's arguments. `option` is the one that only this operation has."""
+
+    def tuned_call(self, problem: Problem) -> _Call:
+        """The call that the tuner times."""
 
     def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
         """The problem for a shape of its dtypes, if any. Options that do not apply are ignored."""
@@ -111,6 +116,3 @@ class Operation(Tunable, Runnable[_Call], Protocol[_Call]):
 
     def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
         """The settings on each axis of a plan's family, if known. Needs no GPU."""
-
-    def tuned_call(self, problem: Problem) -> _Call:
-        """The call that the tuner times."""

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from lttune.cache.entry import Entry
-from lttune.core.forms import GEMM_DTYPES
-from lttune.core.problem import ITEM_BYTES
+from lttune.core.dtypes import GEMM_DTYPES, ITEM_BYTES
 from lttune.ops import GEMM, GEMM_DEQUANT
 
 

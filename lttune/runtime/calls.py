@@ -1,18 +1,19 @@
 """The functions that run on a caller's arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lttune.cache.lookup import Cache
-from lttune.core.problem import DEQUANT_DTYPES
+from lttune.core.call import Operands
+from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.cuda import driver
-from lttune.cuda.arrays import ArrayKind, Layout, kind_of
+from lttune.cuda.arrays import ArrayKind, Layout, describe
 from lttune.cuda.driver import Gpu
 from lttune.kernels import quantize as quantize_kernel
 from lttune.ops import GATHER, GEMM, GEMM_DEQUANT
-from lttune.ops.arguments import Checker
-from lttune.runtime.launching import FULL_ALIGNMENT, run
+from lttune.ops.arguments import Arguments
+from lttune.runtime.launching import run
 from lttune.runtime.rulebook import Rulebook
 
 
@@ -35,7 +36,7 @@ def gemm(
     int8 gives int32. bfloat16 and float16 give their own dtype, or float32 if asked, and may have
     a bias of the output's dtype. float8_e4m3fn may also have scales, as in `gemm_dequant`.
     """
-    return run(GEMM.name, (x, w, out, w_scale, x_scale, bias), out_dtype, None, cache)
+    return run(GEMM.name, Operands(x, w, out, w_scale, x_scale, bias), out_dtype, None, cache)
 
 
 def gemm_dequant(
@@ -59,8 +60,8 @@ def gemm_dequant(
     `constant_weights` promises that no kernel still in flight on this stream writes w, which may
     then be fetched before that kernel ends.
     """
-    arrays = x, w, out, w_scale, x_scale, bias
-    return run(GEMM_DEQUANT.name, arrays, out_dtype, constant_weights, cache)
+    given = Operands(x, w, out, w_scale, x_scale, bias)
+    return run(GEMM_DEQUANT.name, given, out_dtype, constant_weights, cache)
 
 
 def gather_gemm_scatter(
@@ -85,23 +86,23 @@ def gather_gemm_scatter(
     one for each choice; that of an expert that does not exist is zero. `out` is overwritten.
     """
     book, experts = (rules._rules, None) if isinstance(rules, Rulebook) else (None, rules)
-    return run(GATHER.name, (x, w, out, w_scale, x_scale, bias, experts), out_dtype, book, cache)
+    given = Operands(x, w, out, w_scale, x_scale, bias, rules=experts)
+    return run(GATHER.name, given, out_dtype, book, cache)
 
 
 class _Quantizer(NamedTuple):
     gpu: Gpu
-    context: int | None
+    context: int
     int8: Any
     float32: Any
-    launch: Callable[[int, int, int, int], None]
+    launch: Callable[[int, Sequence[int]], None]
 
 
 @lru_cache(maxsize=2**14)
 def _prepare_quantize(kind: ArrayKind, x: Layout, alignment: int) -> _Quantizer:
-    check = Checker(kind, x)
-    rows = check.matrix("x", x, DEQUANT_DTYPES)
-    check.starts_whole("x", alignment, rows.dtype)
-    gpu, (m, k) = driver.get_gpu(check.device), rows.shape
+    given = Arguments(kind, Operands(x, None, None), Operands(alignment, 0, 0))
+    rows = given.matrix("x", DEQUANT_DTYPES)
+    gpu, (m, k) = driver.get_gpu(given.device), rows.shape
     with gpu.preparing():
         launch = quantize_kernel.bind(gpu, m, k, rows.strides[0], rows.dtype, alignment)
     context = driver.primary_context(gpu.index)
@@ -116,16 +117,13 @@ def quantize(x: Any) -> tuple[Any, Any]:
     the scale 0. A row with NaN or infinity gives zeros and the scale NaN, so that its row of a
     product is NaN.
     """
-    x_type: type = type(x)
-    kind = kind_of(x_type)
-    layout, address = kind.layout(x), kind.address(x)
-    low_bits = address | FULL_ALIGNMENT
-    gpu, context, int8, float32, launch = _prepare_quantize(kind, layout, low_bits & -low_bits)
+    kind, (layout,), (alignment,), (address,) = describe((x,))
+    gpu, context, int8, float32, launch = _prepare_quantize(kind, layout, alignment)
     if driver.current_context() != context:
         with gpu.active():
             return quantize(x)
-    m, k = layout[0]
+    m, k = x.shape
     values, scales = kind.empty((m, k), int8), kind.empty((m,), float32)
     if m:
-        launch(kind.stream(gpu.index), address, kind.address(values), kind.address(scales))
+        launch(kind.stream(gpu.index), (address, kind.address(values), kind.address(scales)))
     return values, scales

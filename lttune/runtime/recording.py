@@ -10,9 +10,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from lttune.cache.writing import check_writable, csv_text, has_content, locked, replace_file
-from lttune.core.forms import checked_form
 from lttune.core.problem import Problem
 from lttune.core.table import open_table, whole_number
+from lttune.core.variant import checked_form
 from lttune.errors import CacheWarning, FileError
 
 COLUMNS = ("M", "K", "N", "dtype", "op", "cached", "count", "outDtype", "variant")

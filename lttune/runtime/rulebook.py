@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lttune.core.forms import MAX_GROUPS
 from lttune.core.problem import checked_int
+from lttune.core.variant import MAX_GROUPS
 from lttune.cuda import driver
 from lttune.cuda.arrays import device_of, to_cupy
 from lttune.cuda.libraries import cupy_errors, load_cupy

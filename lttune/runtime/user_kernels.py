@@ -17,13 +17,15 @@ from lttune.cache.lookup import Cache
 from lttune.cache.writing import CacheFile
 from lttune.core.plan import KernelPlan, Plan
 from lttune.cuda import driver
+from lttune.cuda.machine import machine_of
 from lttune.errors import ArgumentError, CacheWarning
-from lttune.kernels.call import Bound
+from lttune.kernels.binding import Bound
 from lttune.ops.custom.arguments import Signature, UserArguments
 from lttune.ops.custom.operation import UserKernel
 from lttune.ops.custom.trial import Trial, checked_output
 from lttune.ops.operation import Goal
-from lttune.runtime.choice import CACHE_VARIABLE, choose, log_choice, wrong_cache
+from lttune.runtime.caches import CacheInUse, cache_in_use, rows_of
+from lttune.runtime.choice import choose, log_choice
 from lttune.tuning.backends.backend import Failure
 from lttune.tuning.backends.live import LiveBackend
 from lttune.tuning.search.experience import Experience
@@ -85,12 +87,15 @@ def _grid(name: str, space: Mapping[str, Iterable[int]]) -> list[KernelPlan]:
 
 
 @lru_cache(maxsize=2**12)
-def _bound(kernel: UserKernel, device: int, arrays: Signature, tuned: Cache | str | None) -> Bound:
-    gpu = driver.get_gpu(device)
-    with gpu.preparing():
-        choice, bound = choose(kernel, gpu, kernel.problem(arrays), tuned)
-    log_choice(choice, tuned)
-    return bound
+def _bound(kernel: UserKernel, device: int, arrays: Signature, in_use: CacheInUse) -> Bound:
+    machine, call, rows = (
+        machine_of(driver.get_gpu(device)),
+        kernel.problem(arrays),
+        rows_of(in_use),
+    )
+    choice = choose(kernel, call, rows, machine)
+    log_choice(choice, rows)
+    return kernel.bind(machine, call, choice.plan)
 
 
 class Kernel:
@@ -172,11 +177,11 @@ class Kernel:
 
         It is that of `cache`, else of this object's own tuning, else of the file in LTTUNE_CACHE.
         """
-        if cache is not None and not isinstance(cache, Cache):
-            raise wrong_cache(cache)
-        given = UserArguments(arguments)
-        tuned = (self._tuned or os.environ.get(CACHE_VARIABLE)) if cache is None else cache
-        bound = _bound(self._kernel, given.device, given.signature, tuned)
+        in_use, given = (
+            cache_in_use(self._tuned if cache is None else cache),
+            UserArguments(arguments),
+        )
+        bound = _bound(self._kernel, given.device, given.signature, in_use)
         with driver.get_gpu(given.device).active():
             bound.launch(given.stream(), (arguments, given.values), 0)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lttune.cache.lookup import Cache
 from lttune.errors import ArgumentError, SetupError
-from lttune.runtime import choice
+from lttune.runtime import caches, choice, explaining
 from lttune.runtime.calls import gemm_dequant, quantize
 from lttune.tuning import api
 from lttune.workloads.grids import paddle_ms
@@ -22,6 +22,8 @@ try:
 except ImportError as error:
     raise SetupError("lttune.torch needs PyTorch; install it, or lttune's torch extra") from error
 
+from lttune.torch import plain
+
 __all__ = ["Int8Linear", "convert", "tune", "warm_up"]
 
 _FilePath = str | os.PathLike[str]
@@ -29,6 +31,8 @@ _HEAD_NAMES = ("lm_head", "head", "output", "classifier")
 
 
 def _linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, cache: str) -> Tensor:
+    if x.is_cpu and weight.is_cpu:
+        return plain.linear(x, weight, scale, bias)
     rows = x.reshape(-1, x.shape[-1]) if x.dim() != 2 else x
     values, x_scale = quantize(rows if rows.stride(1) == 1 else rows.contiguous())
     # The kernel just before is always `quantize`, which starts after any write of the weights.
@@ -40,7 +44,7 @@ def _linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, cache
         bias=bias,
         out_dtype=x.dtype,
         constant_weights=True,
-        cache=choice.load_once(cache) if cache else None,
+        cache=caches.load_once(cache) if cache else None,
     )
     return y.view(*x.shape[:-1], len(weight)) if x.dim() != 2 else y
 
@@ -102,10 +106,10 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
 
     def explain(self, m: int, dtype: Any = torch.bfloat16) -> choice.Choice:
         """Which plan this layer gets for `m` tokens, and why."""
-        cache = choice.load_once(os.fspath(self.cache)) if self.cache else None
+        cache = caches.load_once(os.fspath(self.cache)) if self.cache else None
         with torch.cuda.device(self.weight.device):
             shape = m, self.in_features, self.out_features
-            return choice.explain(*shape, out_dtype=dtype, constant_weights=True, cache=cache)
+            return explaining.explain(*shape, out_dtype=dtype, constant_weights=True, cache=cache)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -180,7 +184,7 @@ def tune(
         out_dtype=dtype or _activation_dtype(model),
         constant_weights=True,
     )
-    choice.load_once.cache_clear()
+    caches.load_once.cache_clear()
     for layer in layers:
         layer.cache = str(Path(path).absolute())
     return cache

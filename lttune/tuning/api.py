@@ -7,8 +7,9 @@ from typing import Any
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.cache.lookup import Cache
-from lttune.core.forms import asked_variant, checked_form, dtype_name
+from lttune.core.dtypes import dtype_name
 from lttune.core.problem import Shape
+from lttune.core.variant import asked_variant, checked_form
 from lttune.errors import ArgumentError
 from lttune.ops import NAMES
 from lttune.tuning.options import Options

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from lttune.cache.entry import Settings
-from lttune.core.problem import DEQUANT_DTYPES, Problem, Shape
+from lttune.core.dtypes import DEQUANT_DTYPES
+from lttune.core.problem import Problem, Shape
 from lttune.errors import ArgumentError
 from lttune.ops import NAMES, problems_of
 from lttune.tuning.backends.backend import Backend

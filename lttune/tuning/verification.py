@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Entry, Role, Settings
 from lttune.cache.selection import belongs, nearest_machine
-from lttune.core.forms import checked_form
-from lttune.core.problem import CONSTANT_WEIGHTS, DEQUANT_DTYPES, Problem, Shape
+from lttune.core.dtypes import DEQUANT_DTYPES
+from lttune.core.problem import Problem, Shape
+from lttune.core.variant import Variant, checked_form
 from lttune.errors import ArgumentError, TuningError
 from lttune.ops import operation_of, problems_of
 from lttune.ops.operation import POWER_SWAY
@@ -44,7 +45,7 @@ def _is_known(p: Problem) -> bool:
     out_dtype = p.out_dtype if p.out_dtype in DEQUANT_DTYPES else DEQUANT_DTYPES[0]
     try:
         shape = Shape.checked(p.m, p.k, p.n, *checked_form(p.dtype, p.out_dtype, p.variant))
-        return p in problems_of([shape], [p.op], out_dtype, p.variant == CONSTANT_WEIGHTS)
+        return p in problems_of([shape], [p.op], out_dtype, Variant.of(p.variant).constant_weights)
     except ArgumentError:
         return False
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from lttune.core.forms import GEMM_DTYPES, Terms, checked_form, out_dtypes
-from lttune.core.problem import FP8, HALF_DTYPES, Shape
+from lttune.core.dtypes import FP8, GEMM_DTYPES, HALF_DTYPES, out_dtypes
+from lttune.core.problem import Shape
+from lttune.core.variant import Variant, checked_form
 from lttune.errors import ArgumentError, CacheWarning, FileError
 from lttune.workloads.grids import MAX_SHAPES
 
@@ -40,8 +41,10 @@ class Call:
     @property
     def shape(self) -> Shape:
         """Only for a call without an obstacle."""
-        terms = Terms("bias" in self.extras, ROW_SCALES[0] in self.extras)
-        return Shape(self.m, self.k, self.n, *checked_form(self.dtype, self.out_dtype, str(terms)))
+        variant = Variant(row_scales=ROW_SCALES[0] in self.extras, bias="bias" in self.extras)
+        return Shape(
+            self.m, self.k, self.n, *checked_form(self.dtype, self.out_dtype, str(variant))
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-from lttune.core.forms import asked_variant, checked_form
 from lttune.core.problem import Shape
+from lttune.core.variant import asked_variant, checked_form
 from lttune.errors import ArgumentError
 from lttune.workloads.grids import grid, paddle_ms
 from lttune.workloads.models import model_layers

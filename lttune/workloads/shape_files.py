@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from lttune.core.forms import checked_form
 from lttune.core.problem import USER_KERNEL, Shape, checked_size
 from lttune.core.table import Table, is_numeric_row, open_table, whole_number
+from lttune.core.variant import checked_form
 from lttune.errors import CacheWarning, FileError
 from lttune.workloads.calls import tunable_shapes
 from lttune.workloads.cublaslt_log import is_log, log_calls

@@ -36,26 +36,27 @@ def compilations(monkeypatch):
 
 def test_a_kernel_is_compiled_once_however_many_ask(compilations, kernel_folder):
     with ThreadPoolExecutor(4) as pool:
-        paths = set(pool.map(nvrtc.cubin_path, [BUILD] * 8, [80] * 8))
-    assert paths == {nvrtc.cubin_path(BUILD, 80)} == set(kernel_folder.glob("*.cubin"))
-    assert paths.pop().read_bytes().startswith(b"\x7fELF")
+        cubins = set(pool.map(nvrtc.cubin, [BUILD] * 8, [80] * 8))
+    assert cubins == {nvrtc.cubin(BUILD, 80)}
+    assert len(list(kernel_folder.glob("*.cubin"))) == 1
+    assert cubins.pop().startswith(b"\x7fELF")
     assert compilations == [(BUILD, 80)]
 
 
 def test_another_macro_architecture_or_header_gives_another_kernel(sources):
-    paths = [
-        nvrtc.cubin_path(BUILD, 80),
-        nvrtc.cubin_path(BUILD, 90),
-        nvrtc.cubin_path(Build.of("store", value=5), 80),
+    cubins = [
+        nvrtc.cubin(BUILD, 80),
+        nvrtc.cubin(BUILD, 90),
+        nvrtc.cubin(Build.of("store", value=5), 80),
     ]
     (sources / "value.cuh").write_text("constexpr int kOffset = 2;")
-    paths.append(nvrtc.cubin_path(BUILD, 80))
-    assert len({path.read_bytes() for path in paths}) == 4
+    cubins.append(nvrtc.cubin(BUILD, 80))
+    assert len(set(cubins)) == 4
 
 
 def test_a_compile_error_comes_with_its_log_and_is_not_cached(kernel_folder):
     with pytest.raises(CudaError) as caught:
-        nvrtc.cubin_path(Build.of("store", value="typo"), 80)
+        nvrtc.cubin(Build.of("store", value="typo"), 80)
     summary, _, log = str(caught.value).partition("\n")
     assert summary.startswith("nvrtcCompileProgram failed for store.cu VALUE=typo on sm_80")
     assert 'store.cu(2): error: identifier "typo" is undefined' in log
@@ -70,4 +71,4 @@ def test_a_warning_reaches_the_log(sources):
 def test_a_folder_that_cannot_be_made_names_the_remedy(sources, monkeypatch):
     monkeypatch.setenv("LTTUNE_KERNEL_DIR", str(sources / "store.cu" / "kernels"))
     with pytest.raises(FileError, match="set LTTUNE_KERNEL_DIR"):
-        nvrtc.cubin_path(BUILD, 80)
+        nvrtc.cubin(BUILD, 80)

@@ -10,7 +10,8 @@ from click.testing import CliRunner
 import lttune
 from lttune.cache.entry import Settings
 from lttune.cli import main
-from lttune.core.problem import FP8, Problem
+from lttune.core.dtypes import FP8
+from lttune.core.problem import Problem
 from lttune.ops.dense.float_gemm import PLAIN
 from lttune.tuning.backends.live import LiveBackend
 from tests.gpu.cases import DTYPES, Padded

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from lttune.core.problem import DEQUANT_DTYPES
-from lttune.cuda.lt.matmul import Geometry
+from lttune.core.call import Call
+from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.kernels import fused
-from lttune.kernels.call import Call
 from tests.gpu.cases import Case, forcing
 
 TILES = [
     kernel.axes[0].applied(kernel.family.origins[0], tile)
-    for kernel in fused.KERNELS.values()
+    for kernel in fused.FAMILIES.values()
     for tile in kernel.axes[0].values
 ]
 
@@ -29,7 +28,7 @@ def draw(rng, gpu, plan, dtype, many_tiles):
     """A random case, and random run-time parameters that fit it."""
     settings = plan.settings
     while True:
-        for axis in fused.KERNELS[plan.kernel].axes[1:]:
+        for axis in fused.FAMILIES[plan.kernel].axes[1:]:
             plan = axis.applied(plan, rng.choice(axis.values))
         most_m = settings["tile_m"] * (1 if plan.kernel == "decode" else rng.choice([1, 3]))
         m, n = rng.randint(1, most_m), rng.randint(1, 3 * settings["tile_n"])
@@ -47,16 +46,15 @@ def draw(rng, gpu, plan, dtype, many_tiles):
         case = Case(m, k, n, dtype, pad, offset, -n % 8, 0, rng.random() < 0.5, rng.getrandbits(32))
         if rng.random() < 0.2 and not many_tiles:
             case = replace(case, output_pad=rng.randrange(4), output_offset=rng.randrange(4))
-        geometry = Geometry(
-            m, k, n, *[k + pad if rows > 1 else k for rows in (m, n)], n, offset & -offset or 256
-        )
+        strides = [k + pad if rows > 1 else k for rows in (m, n)]
+        call = Call(m, k, n, *strides, n, "int8", dtype, x_alignment_bytes=offset & -offset or 256)
         splits_much = many_tiles and plan.settings.get("split_k", 1) > 1
-        if fused.fits(gpu, Call(geometry, dtype), plan) and not splits_much:
+        if fused.fits(gpu, call, plan) and not splits_much:
             return case, plan
 
 
 def tile_id(plan):
-    names = fused.KERNELS[plan.kernel].axes[0].names
+    names = fused.FAMILIES[plan.kernel].axes[0].names
     return "-".join([plan.kernel, *(str(plan.settings[name]) for name in names)])
 
 

@@ -6,10 +6,11 @@ import pytest
 
 import lttune
 from lttune.cache.entry import Settings
-from lttune.core.problem import FP8, Problem
-from lttune.cuda.lt.matmul import Geometry, Matmul
+from lttune.core.call import Call
+from lttune.core.dtypes import FP8
+from lttune.core.problem import Problem
+from lttune.cuda.lt.matmul import Matmul
 from lttune.kernels import fused
-from lttune.kernels.call import Call
 from lttune.ops.dense import unfused
 from lttune.tuning.backends.live import LiveBackend
 from tests.gpu.cases import forcing
@@ -48,15 +49,15 @@ def products(x, w):
     return torch.cat([x.double() @ part.double().T for part in w.split(2048)], dim=1)
 
 
-@pytest.mark.parametrize("route", ["cublaslt", *fused.KERNELS])
+@pytest.mark.parametrize("route", ["cublaslt", *fused.FAMILIES])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_int8(gpu, torch, random, caplog, shape, route):
     (m, k, n), call = shape, Call.dense(Problem(*shape))
     if route == "cublaslt":
-        plans = Matmul(gpu, Geometry(m, k, n, k, k, n)).heuristic(2**25, 1)
+        plans = Matmul(gpu, Call.dense(Problem(m, k, n))).heuristic(2**25, 1)
     elif not (plans := [plan for plan in fused.hints(gpu, call) if plan.kernel == route]):
         pytest.skip(f"{route} does not run here")
-    cache, slice_rows = forcing(plans[0], m, k, n, "gemm"), max(unfused.slice_calls(call))
+    cache, slice_rows = forcing(plans[0], m, k, n, "gemm"), unfused.slice_calls(call)[0].m
     rows = edges(m, max(k, n), range(0, m, slice_rows))
     x, w = random(m, k), random(n, k)
     w_scale, x_scale = torch.rand(n).cuda(), torch.rand(m).cuda()

@@ -8,12 +8,12 @@ import pytest
 import lttune
 from lttune.cache.entry import Origin, Source
 from lttune.cache.lookup import Cache
+from lttune.core.call import Call
 from lttune.core.plan import KernelPlan, LtPlan
-from lttune.core.problem import MAX_K
-from lttune.cuda.lt.matmul import Geometry, Matmul
+from lttune.core.problem import MAX_K, Problem
+from lttune.cuda.lt.matmul import Matmul
 from lttune.errors import CacheWarning
 from lttune.kernels import fused
-from lttune.kernels.call import Call
 from lttune.ops.dense import unfused
 from tests.gpu.cases import DTYPES, Case, dequantized, exact_sums, forcing, random_int8
 
@@ -27,19 +27,19 @@ AWKWARD = [
 
 
 def heuristic_plan(gpu, m, k, n):
-    return Matmul(gpu, Geometry(m, k, n, k, k, n)).heuristic(2**25, 1)[0]
+    return Matmul(gpu, Call.dense(Problem(m, k, n))).heuristic(2**25, 1)[0]
 
 
 def route(gpu, name, m, k, n):
     """A cache that sends gemm_dequant down one route."""
     if name == "cublaslt":
         return forcing(heuristic_plan(gpu, m, k, n), m, k, n, "gemm")
-    call = Call(Geometry(m, k, n, k, k, n), "float32")
+    call = Call.dense(Problem(m, k, n, out_dtype="float32"))
     plans = [plan for plan in fused.hints(gpu, call) if plan.kernel == name]
     return forcing(plans[0], m, k, n) if plans else pytest.skip(f"{name} does not run here")
 
 
-ROUTES = ["cublaslt", *fused.KERNELS]
+ROUTES = ["cublaslt", *fused.FAMILIES]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,10 +6,12 @@ from click.testing import CliRunner
 import lttune
 from lttune.cache.entry import Settings
 from lttune.cli import main
+from lttune.core.call import Call
 from lttune.core.plan import LtPlan
 from lttune.core.problem import Problem
 from lttune.cuda.lt import algorithms
-from lttune.cuda.lt.matmul import Geometry, Matmul
+from lttune.cuda.lt.matmul import Matmul
+from lttune.cuda.machine import machine_of
 from lttune.ops.dense import lt_plans
 from lttune.tuning.backends.backend import Failure, Launches
 from lttune.tuning.backends.live import LiveBackend
@@ -18,7 +20,7 @@ from tests.paddle.reader import PaddleReader
 
 
 def matmul(gpu, m, k, n):
-    return Matmul(gpu, Geometry(m, k, n, k, k, n))
+    return Matmul(gpu, Call.dense(Problem(m, k, n)))
 
 
 def test_tune_then_run_what_it_found(gpu, tmp_path, monkeypatch, caplog):
@@ -81,9 +83,9 @@ def test_a_refused_plan_does_not_spoil_its_batch():
 
 
 def test_cluster_shapes_are_searched_only_where_they_are_read(gpu):
-    searched = [f for f in lt_plans.families(gpu) if len(f.axes[1].values) > 1]
+    searched = [f for f in lt_plans.families(machine_of(gpu)) if len(f.axes[1].values) > 1]
     assert bool(searched) == (gpu.arch >= 90)
-    assert len(searched) < len(lt_plans.families(gpu))
+    assert len(searched) < len(lt_plans.families(machine_of(gpu)))
 
 
 def test_the_workspace_limit_holds():

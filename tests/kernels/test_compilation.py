@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lttune.core.problem import DEQUANT_DTYPES, FP8, HALF_DTYPES, Problem
+from lttune.core.call import Call
+from lttune.core.dtypes import DEQUANT_DTYPES, FP8, HALF_DTYPES
+from lttune.core.problem import Problem
 from lttune.core.resources import data_folder
 from lttune.cuda import nvrtc
 from lttune.cuda.checking import reference, workbench
 from lttune.kernels import fused, gather_tiles, quantize
-from lttune.kernels.call import Call
+from lttune.kernels.binding import gemm_build
 from lttune.ops import GATHER
 from lttune.ops.dense import float_gemm
 from lttune.ops.gather import plans as gather_plans
@@ -45,13 +47,13 @@ def gather_jobs():
 def all_jobs():
     builds = [workbench.BUILD, reference.COMPARE_BUILD, gather_plans.ROUTE_BUILD]
     builds += map(reference.product_build, (*GATHER.dtypes, *HALF_DTYPES, FP8))
-    builds += [call.build("gemm/dequant") for call in calls(DEQUANT_DTYPES)]
+    builds += [gemm_build(call, "gemm/dequant") for call in calls(DEQUANT_DTYPES)]
     for dtype, out_dtype in ("bfloat16", "bfloat16"), ("float16", "float32"), (FP8, "float16"):
         call = Call.dense(Problem(8, 64, 64, "gemm", dtype, out_dtype))
-        builds += [float_gemm.plain_build(call), call.build("operands/copy_terms")]
+        builds += [float_gemm.plain_build(call), gemm_build(call, "operands/copy_terms")]
     builds += itertools.starmap(quantize.build, itertools.product(DEQUANT_DTYPES, (True, False)))
     jobs = list(itertools.product(dict.fromkeys(builds), ARCHS))
-    for name, kernel in fused.KERNELS.items():
+    for name, kernel in fused.FAMILIES.items():
         tiles, turns = kernel.axes[0], itertools.cycle(calls((*DEQUANT_DTYPES, "int32")))
         for tile, arch in itertools.product(tiles.values, ONLY_ON.get(name, ARCHS)):
             plan = tiles.applied(kernel.family.origins[0], tile)
@@ -86,6 +88,6 @@ def test_compiles_cleanly(job, compiling):
 def test_each_source_meets_every_architecture_and_output(source):
     own = [(dict(build.macros), arch) for build, arch in JOBS if build.name == source]
     assert {arch for _, arch in own} == set(ONLY_ON.get(source, ARCHS))
-    if source in ("dequant", *fused.KERNELS):
+    if source in ("dequant", *fused.FAMILIES):
         outputs = {(macros["OUT_DTYPE"], macros["WHOLE_VECTORS"]) for macros, _ in own}
         assert outputs >= set(itertools.product(DEQUANT_DTYPES, (0, 1)))

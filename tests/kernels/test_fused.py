@@ -4,22 +4,13 @@ import random
 
 import pytest
 
-from lttune.cache.entry import Entry, Origin, Role
+from lttune.core.call import Call, addresses
+from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.core.plan import KernelPlan
-from lttune.core.problem import DEQUANT_DTYPES, MAX_K, MAX_SIZE, Problem
-from lttune.cuda.driver import Gpu
-from lttune.cuda.lt.matmul import Geometry
+from lttune.core.problem import MAX_K, MAX_SIZE, Problem
 from lttune.kernels import fused
-from lttune.kernels.call import Call
-from lttune.ops import GEMM_DEQUANT
+from tests.dry_gpu import GPUS, DryGpu
 
-KIB, MIB = 2**10, 2**20
-GPUS = [
-    Gpu(0, "A100", 80, 108, 40 * MIB, 163 * KIB),
-    Gpu(0, "L4", 89, 58, 48 * MIB, 99 * KIB),
-    Gpu(0, "H100", 90, 132, 50 * MIB, 227 * KIB),
-    Gpu(0, "RTX 5090", 120, 170, 96 * MIB, 99 * KIB),
-]
 on_every_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 
 
@@ -36,54 +27,44 @@ def random_calls(count):
         else:
             strides = [rng.choice([k, k, k + 1, k + 16, 0]) for _ in "xw"]
             alignment = rng.choice([1, 4, 16, 256])
-        geometry = Geometry(m, k, n, *strides, n + rng.randrange(2), alignment)
-        yield Call(geometry, rng.choice([*DEQUANT_DTYPES, "int32"]))
+        out_dtype = rng.choice([*DEQUANT_DTYPES, "int32"])
+        call = Call(m, k, n, *strides, n + rng.randrange(2), "int8", out_dtype)
+        yield call._replace(x_alignment_bytes=alignment)
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The threads, shared memory and blocks that binding asks of the GPU."""
-    asked = []
-
-    class Kernel:
-        def __init__(self, gpu, build, threads, *, shared_bytes=0, cluster=1, **_):
-            self.block, self.clusters = (threads, shared_bytes), gpu.sm_count // cluster
-
-        def resident_clusters(self):
-            return self.clusters
-
-        def launcher(self, blocks):
-            asked.append((*self.block, blocks))
-
-    for kernel in fused.KERNELS.values():
-        monkeypatch.setattr(f"{type(kernel).__module__}.Kernel", Kernel)
-    return asked
+def launched(dry, call, plan):
+    fused.bind(dry.gpu, call, plan).launch(0, addresses(), 0)
+    return dry.launches.pop()
 
 
 @on_every_gpu
-def test_every_call_has_plans_that_the_gpu_can_launch(gpu, launches):
+def test_every_call_has_plans_that_the_gpu_can_launch(gpu, monkeypatch):
+    dry = DryGpu(monkeypatch, gpu)
     for call in random_calls(200):
-        plans, g = fused.hints(gpu, call), call.geometry
+        plans = fused.hints(gpu, call)
         assert plans, call
         # Larger outputs are checked for a plan alone: no GPU has the memory for them.
-        for plan in plans if g.m * g.n <= 2**37 else []:
-            assert fused.bind(gpu, call, plan), (call, plan)
-            threads, shared_bytes, blocks = launches.pop()
-            assert threads in range(32, 1025, 32), (call, plan)
-            assert shared_bytes <= gpu.shared_bytes, (call, plan)
-            assert 0 < blocks < 2**31, (call, plan)
+        for plan in plans if call.m * call.n <= 2**37 else []:
+            assert fused.fits(gpu, call, plan), (call, plan)
+            launch = launched(dry, call, plan)
+            assert launch.threads in range(32, 1025, 32), (call, plan)
+            assert launch.shared_bytes <= gpu.shared_bytes, (call, plan)
+            assert 0 < launch.blocks < 2**31, (call, plan)
             assert plan.kernel != "hopper" or gpu.arch == 90
-            if (g.x_stride | g.w_stride | g.input_alignment_bytes) % 16:
+            if (call.x_stride | call.w_stride | call.input_alignment_bytes) % 16:
                 assert plan.settings["unaligned"], (call, plan)
 
 
 @on_every_gpu
-def test_every_tile_that_fits_is_within_the_shared_memory(gpu, launches):
-    call = Call.dense(Problem(8, 4096, 4096))
-    for kernel in fused.KERNELS.values():
-        for tile in kernel.axes[0].values:
-            fused.bind(gpu, call, kernel.axes[0].applied(kernel.family.origins[0], tile))
-    assert 0 < max(shared_bytes for _, shared_bytes, _ in launches) <= gpu.shared_bytes
+def test_every_tile_that_fits_is_within_the_shared_memory(gpu, monkeypatch):
+    call, dry = Call.dense(Problem(8, 4096, 4096)), DryGpu(monkeypatch, gpu)
+    plans = [
+        each.axes[0].applied(each.family.origins[0], tile)
+        for each in fused.FAMILIES.values()
+        for tile in each.axes[0].values
+    ]
+    launches = [launched(dry, call, plan) for plan in plans if fused.fits(gpu, call, plan)]
+    assert 0 < max(launch.shared_bytes for launch in launches) <= gpu.shared_bytes
 
 
 @on_every_gpu
@@ -99,21 +80,7 @@ def test_a_plan_of_another_release_does_not_fit():
     gpu, call = GPUS[0], Call.dense(Problem(64, 4096, 4096))
     plan = fused.hints(gpu, call)[0]
     strangers = KernelPlan("gone", plan.params), plan.changed({"tile_m": 7}), plan.changed({"z": 1})
-    assert [fused.bind(gpu, call, stranger) for stranger in strangers] == [None] * 3
-
-
-@pytest.mark.parametrize(
-    ("m", "speedup", "suits"),
-    [(2048, 1, True), (1900, 1, True), (1100, 1, False), (1500, 1.01, False), (1500, 1.3, True),
-     (1100, None, True), (1, 1, True)],
-)  # fmt: skip
-def test_a_row_is_passed_over_where_its_last_wave_wastes_more_than_it_gained(m, speedup, suits):
-    tile = {"tile_m": 256, "tile_n": 128, "tile_k": 128, "groups": 2, "swapped": 0, "pingpong": 0}
-    rest = {"cluster_m": 2, "cluster_n": 1, "split_k": 1, "pipeline_kib": 221, "band": 4}
-    tuned = Problem(2048, 14336, 4096, "gemm_dequant", "int8", "bfloat16")
-    plan = KernelPlan.of("hopper", **tile, **rest)
-    row = Entry(tuned, plan, 1.0, 0, Role.BEST, Origin(), default_time_ms=speedup)
-    assert GEMM_DEQUANT.suits(GPUS[2], Call.dense(tuned._replace(m=m)), row) == suits
+    assert not any(fused.fits(gpu, call, stranger) for stranger in strangers)
 
 
 @pytest.mark.parametrize("shape", [(300, 4096, 28672), (1100, 4096, 28672), (3200, 14336, 4096)])

@@ -6,14 +6,15 @@ from types import SimpleNamespace
 import pytest
 
 import lttune
-from lttune.core.problem import FP8, Problem
-from lttune.ops import OPERATIONS
-from lttune.ops.arguments import Alignments
-from lttune.ops.dense.arguments import gemm_call
-from lttune.ops.gather.arguments import gather_call
+from lttune.core.call import Operands
+from lttune.core.dtypes import FP8
+from lttune.core.problem import Problem
+from lttune.ops import GATHER, OPERATIONS
+from lttune.ops.arguments import Arguments
+from lttune.ops.dense.float_gemm import cublaslt_reads_terms
 
 KIND = SimpleNamespace(name="PyTorch", strides_are_bytes=False)
-ALIGNED = Alignments(256, 256, 16)
+ALIGNED = Operands._make([256] * len(Operands._fields))
 
 
 def dense(dtype, *shape):
@@ -21,8 +22,8 @@ def dense(dtype, *shape):
 
 
 def fp8_call(w_scale=None, x_scale=None, bias=None, aligned=ALIGNED):
-    arrays = dense(FP8, 8, 64), dense(FP8, 32, 64), None, w_scale, x_scale, bias
-    return gemm_call(KIND, None, None, aligned, *arrays)
+    layouts = Operands(dense(FP8, 8, 64), dense(FP8, 32, 64), None, w_scale, x_scale, bias)
+    return OPERATIONS["gemm", FP8].call(Arguments(KIND, layouts, aligned), None)
 
 
 ONE, CHANNELS, TOKENS = dense("float32"), dense("float32", 32), dense("float32", 8, 1)
@@ -36,28 +37,27 @@ ONE, CHANNELS, TOKENS = dense("float32"), dense("float32", 32), dense("float32",
         ((CHANNELS, TOKENS), "row_scales", True),
         ((CHANNELS, ONE), "row_scales", False),
         ((CHANNELS, None), "row_scales", False),
-        ((b"\0\0\0@", ONE), "", False),
+        ((float, ONE), "", False),
         ((None, None, dense("bfloat16", 1)), "bias", False),
-        ((ONE, ONE, None, Alignments(256, 256, 4)), "", False),
+        ((ONE, ONE, None, ALIGNED._replace(x_scale=4)), "", False),
     ],
 )
 def test_a_float_calls_terms_give_its_variant(terms, variant, is_dense):
-    call = fp8_call(*terms)
+    call, operation = fp8_call(*terms), OPERATIONS["gemm", FP8]
     problem = Problem(8, 64, 32, "gemm", FP8, "bfloat16", variant)
-    assert OPERATIONS["gemm", FP8].problems(call) == [problem]
-    assert call.geometry == OPERATIONS["gemm", FP8].tuned_call(problem).geometry
-    assert call.epilogue.is_dense == is_dense
+    tuned = operation.tuned_call(problem)
+    assert operation.problems(call) == operation.problems(tuned) == [problem]
+    assert call._replace(terms=()) == tuned._replace(terms=())
+    assert (cublaslt_reads_terms(call), cublaslt_reads_terms(tuned)) == (is_dense, True)
 
 
 @pytest.mark.parametrize("rows", [2, 16])
 def test_a_routed_call_is_the_one_that_is_tuned(rows):
-    op = "gather_gemm_scatter"
     arrays = dense("int8", rows, 64), dense("int8", 5, 32, 64), None, dense("float32", 5, 32)
-    call = gather_call(KIND, None, None, ALIGNED, *arrays, None, None, dense("int32", 2, 8))
-    (problem,) = OPERATIONS[op, "int8"].problems(call)
-    assert problem == Problem(16, 64, 32, op, "int8", "bfloat16", "experts5")
-    assert call.rules == OPERATIONS[op, "int8"].tuned_call(problem).rules
+    layouts = Operands(*arrays, rules=dense("int32", 2, 8))
+    call = GATHER.call(Arguments(KIND, layouts, ALIGNED), None)
+    (problem,) = GATHER.problems(call)
+    assert problem == Problem(16, 64, 32, GATHER.name, "int8", "bfloat16", "experts5")
+    assert call.rules == GATHER.tuned_call(problem).rules
     with pytest.raises(lttune.Error, match=r"w_scale must be \[5, 32\]"):
-        gather_call(
-            KIND, None, None, ALIGNED, *arrays[:3], CHANNELS, None, None, dense("int32", 2, 8)
-        )
+        GATHER.call(Arguments(KIND, layouts._replace(w_scale=CHANNELS), ALIGNED), None)

@@ -8,6 +8,8 @@ from click.testing import CliRunner
 
 import lttune
 from lttune.cli import main
+from lttune.core.resources import data_folder
+from tests.dry_gpu import DryGpu
 
 torch = pytest.importorskip("torch")
 from tests.released import surface  # noqa: E402
@@ -45,3 +47,23 @@ def test_include_paths(header):
 @pytest.mark.parametrize("path", sorted(SAMPLES.glob("cache-*.csv")), ids=lambda path: path.name)
 def test_a_cache_opens_whole(path):
     assert len(lttune.load(path)) == len(path.read_text().splitlines()) - 1
+
+
+def test_a_pickled_model_and_its_state_dict_give_the_outputs_that_they_gave():
+    saved, nn = torch.load(SAMPLES / "int8-linear-1.pt", weights_only=False), torch.nn
+    fresh = nn.Sequential(nn.Linear(20, 24), nn.ReLU(), nn.Linear(24, 7, bias=False))
+    lttune.torch.convert(fresh).load_state_dict(saved["state_dict"])
+    for model in saved["model"], fresh:
+        assert torch.equal(model(saved["x"]), saved["y"])
+        torch.testing.assert_close(model.state_dict(), saved["state_dict"], rtol=0, atol=0)
+
+
+def test_environment_variables(tmp_path, monkeypatch):
+    DryGpu(monkeypatch, compiles=True).use_cpu_tensors(monkeypatch, torch)
+    monkeypatch.setenv("LTTUNE_CACHE", str(data_folder("caches") / "h100-llama-3.1-8b.csv"))
+    monkeypatch.setenv("LTTUNE_RECORD", str(tmp_path / "met.csv"))
+    monkeypatch.setenv("LTTUNE_KERNEL_DIR", str(tmp_path / "kernels"))
+    x, w = (torch.empty(rows, 4096, dtype=torch.int8) for rows in (1, 4096))
+    lttune.gemm_dequant(x, w, 0.5)
+    assert "1,4096,4096,int8,gemm_dequant,yes,1" in (tmp_path / "met.csv").read_text()
+    assert list((tmp_path / "kernels").glob("*.cubin"))

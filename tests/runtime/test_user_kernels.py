@@ -61,13 +61,13 @@ def test_grids_and_blocks_have_up_to_three_sizes():
         ("softmax", {"COLUMNS": 8481, "BLOCK": 512, "STREAMING": 1}),
     ],
 )
-def test_the_examples_compile_and_are_kept_by_their_text(name, macros):
+def test_the_examples_compile_and_are_kept_by_their_text(name, macros, kernel_folder):
     prefix = "#define FLOAT __nv_bfloat16\nconstexpr unsigned T = 8, C = 64;\n"
     text = prefix + (EXAMPLES / f"{name}.cu").read_text()
     builds = (nvrtc.Build(name, tuple(macros.items()), each) for each in (text, f"{text}\n"))
-    first, second = (nvrtc.cubin_path(build, 80) for build in builds)
-    assert first != second
-    assert first.read_bytes().startswith(b"\x7fELF")
+    first, second = (nvrtc.cubin(build, 80) for build in builds)
+    assert len(list(kernel_folder.glob("*.cubin"))) == 2
+    assert first[:4] == second[:4] == b"\x7fELF"
 
 
 def test_a_kernel_has_the_key_that_existing_caches_hold():

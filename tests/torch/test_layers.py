@@ -78,7 +78,5 @@ def test_export_sees_one_operator_with_dynamic_sizes():
 
 
 def test_misuse_says_what_to_do(tmp_path):
-    with pytest.raises(lttune.Error, match="x must be on a GPU"):
-        convert(nn.Linear(8, 8))(torch.ones(2, 8))
     with pytest.raises(lttune.Error, match="convert first"):
         lttune.torch.tune(model(), tmp_path / "cache.csv")

@@ -1,12 +1,12 @@
 """Checking a whole float output against float64 arithmetic, on the GPU."""
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lttune.core.problem import FP8, ITEM_BYTES, Problem
-from lttune.cuda.checking.workbench import Workbench, dtype_number
+from lttune.core.dtypes import DTYPE_NUMBERS, FP8, ITEM_BYTES
+from lttune.core.problem import Problem
+from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.nvrtc import Build
 
 COMPARE_BUILD = Build("checking/compare")
@@ -42,26 +42,35 @@ def mismatches(
 ) -> int:
     """How many of `count` values are outside the tolerance. NaN always is."""
     total = bench.zeros("mismatches", 8)
-    dtypes = dtype_number(found.dtype), dtype_number(expected.dtype)
-    addresses = found.address, expected.address, total
-    argument = struct.pack("3Qq2d2i", *addresses, count, *tolerance, *dtypes)
-    bench.launch("count_mismatches", 8 * bench.gpu.sm_count, argument, build=COMPARE_BUILD)
+    bench.launch(
+        "count_mismatches",
+        8 * bench.gpu.sm_count,
+        COMPARE_BUILD,
+        found=found.address,
+        found_dtype=DTYPE_NUMBERS[found.dtype],
+        expected=expected.address,
+        expected_dtype=DTYPE_NUMBERS[expected.dtype],
+        mismatches=total,
+        count=count,
+        **tolerance._asdict(),
+    )
     return int.from_bytes(bench.download(total, 8), "little")
 
 
 class Product(NamedTuple):
-    """Addresses, 0 where absent, and strides in elements. Mirrors Product in reference.cu."""
+    """Addresses, 0 where absent, and strides in elements; see Product in reference.cu."""
 
+    m: int
     x: int
     w: int
-    w_scale: int
-    x_scale: int
-    bias: int
-    in_rows: int
-    out_rows: int
     w_k_stride: int
     w_n_stride: int
     scale_stride: int
+    w_scale: int = 0
+    x_scale: int = 0
+    bias: int = 0
+    in_rows: int = 0
+    out_rows: int = 0
 
 
 def product_build(dtype: str) -> Build:
@@ -77,20 +86,21 @@ def reference_bytes(problem: Problem, rows: int) -> int:
 
 
 class Reference:
-    """The right output, of `rows` rows: the sum of products, each with its count of rows."""
+    """The right output, of `rows` rows: the sum of products."""
 
     def __init__(
-        self, bench: Workbench, problem: Problem, rows: int, products: Sequence[tuple[Product, int]]
+        self, bench: Workbench, problem: Problem, rows: int, products: Sequence[Product]
     ) -> None:
         self._bench, self._problem, self._count = bench, problem, rows * problem.n
         address = bench.zeros(BUFFER, reference_bytes(problem, rows))
         self._expected = Values(address, _stored_dtype(problem))
-        dtypes = [dtype_number(d) for d in (problem.out_dtype, self._expected.dtype)]
-        for product, m in products:
-            if blocks := math.ceil(m / _TILE) * math.ceil(problem.n / _TILE):
-                sizes = m, problem.k, problem.n
-                argument = struct.pack("11Q5i4x", *product, address, *sizes, *dtypes)
-                bench.launch("add_product", blocks, argument, build=product_build(problem.dtype))
+        build = product_build(problem.dtype)
+        shared = {"expected": address, "k": problem.k, "n": problem.n}
+        shared["bias_dtype"] = DTYPE_NUMBERS[problem.out_dtype]
+        shared["expected_dtype"] = DTYPE_NUMBERS[self._expected.dtype]
+        for product in products:
+            if blocks := math.ceil(product.m / _TILE) * math.ceil(problem.n / _TILE):
+                bench.launch("add_product", blocks, build, **product._asdict(), **shared)
 
     def matches(self, y: int, terms: int) -> bool:
         """`terms` is the most that any one sum has."""

@@ -1,13 +1,12 @@
 """Timing launches on the GPU's own clock, from a CUDA graph, so that no host time is counted."""
 
 import statistics
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lttune.cuda.checking.workbench import BUILD, Workbench
-from lttune.cuda.kernels import Kernel
+from lttune.cuda.functions import Function
 from lttune.cuda.libraries import cupy_errors
 
 # One clock reading for each burst's start and end, in all the graphs that are run together.
@@ -37,9 +36,10 @@ class Timer:
     def __init__(self, bench: Workbench) -> None:
         self._bench = bench
         self._readings = bench.buffer("clock readings", 8 * _MAX_READINGS)
-        self._read_clock = Kernel(bench.gpu, BUILD, 1, name="read_clock").launcher(1)
+        clock = Function(bench.gpu, BUILD, 1, name="read_clock")
+        self._read_clock = clock.launcher(1, ("nanoseconds",), {})
         flush_bytes = _FLUSH_L2_MULTIPLE * bench.gpu.l2_bytes
-        self._flush = struct.pack("2Q", bench.buffer("L2 flush", flush_bytes), flush_bytes // 16)
+        self._flush = {"data": bench.buffer("L2 flush", flush_bytes), "count": flush_bytes // 16}
         self._used_readings = 0
         # Two readings with nothing between them are this far apart; a burst is not charged for it.
         self._gap_ms = 0.0
@@ -56,14 +56,15 @@ class Timer:
 
         def read_clock() -> None:
             address = self._readings + 8 * (self._used_readings % _MAX_READINGS)
-            self._read_clock(stream.ptr, struct.pack("Q", address))
+            self._read_clock(stream.ptr, (address,))
             self._used_readings += 1
 
         with cupy_errors("capturing a CUDA graph"):
             stream.begin_capture()
             try:
                 if flush:
-                    self._bench.launch("read_through", 8 * self._bench.gpu.sm_count, self._flush)
+                    blocks = 8 * self._bench.gpu.sm_count
+                    self._bench.launch("read_through", blocks, BUILD, **self._flush)
                 for burst in bursts:
                     for number in range(burst.untimed + burst.timed):
                         if number == burst.untimed:

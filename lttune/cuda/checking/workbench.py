@@ -1,19 +1,20 @@
 """What tuning needs on the GPU: a stream, buffers of random data and the check of an output."""
 
 import math
-import struct
 from collections.abc import Mapping
 from typing import Any
 
-from lttune.core.problem import FP8, ITEM_BYTES, Problem
+from lttune.core.call import TERMS, Call, Operands
+from lttune.core.dtypes import DTYPE_NUMBERS, FP8, ITEM_BYTES
+from lttune.core.problem import Problem
 from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
+from lttune.cuda.functions import Function
 from lttune.cuda.libraries import cupy_errors, load_cupy
 from lttune.cuda.nvrtc import Build
 from lttune.errors import TuningError
 
 BUILD = Build("checking/bench")
-_THREADS = 256
+_THREADS, _CHECKED_TILE = 256, 64  # As in bench.cu.
 # For graphs, the kernels that are loaded on first use, and small buffers.
 _HEADROOM_BYTES = 2**28
 # A model's other layers evict the weights between uses. Copies in rotation do the same, once
@@ -32,11 +33,6 @@ _VALUES = {
 _SCALES = {"int8": (0x7F_FFFF, 0x3A80_0000), FP8: (0x7F_FFFF, 0x3F00_0000)}
 
 
-def dtype_number(dtype: str) -> int:
-    """Its Dtype in types.cuh."""
-    return list(ITEM_BYTES).index(dtype)
-
-
 class Workbench:
     """Buffers are kept by name and only grow, as allocating costs more than a small GEMM."""
 
@@ -48,8 +44,10 @@ class Workbench:
         self._buffers: dict[str, Any] = {}
         self._fills = 0
 
-    def launch(self, name: str, blocks: int, argument: bytes, build: Build = BUILD) -> None:
-        Kernel(self.gpu, build, _THREADS, name=name).launcher(blocks)(self.stream.ptr, argument)
+    def launch(self, name: str, blocks: int, build: Build = BUILD, **fields: Any) -> None:
+        Function(self.gpu, build, _THREADS, name=name).launcher(blocks, (), fields)(
+            self.stream.ptr, ()
+        )
 
     def cold_copies(self, size_bytes: int) -> int:
         """How many copies of this size must take turns, for none to be found in L2."""
@@ -86,19 +84,28 @@ class Workbench:
         words, repeat = math.ceil(size_bytes / 8), (2**64 - 1) // (256**item_bytes - 1)
         address = self.buffer(name, 8 * words)
         self._fills += 1
-        argument = struct.pack("5Q", address, words, self._fills, *(b * repeat for b in bits))
-        self.launch("fill", 8 * self.gpu.sm_count, argument)
+        fill = {
+            "seed": self._fills,
+            "random_mask": bits[0] * repeat,
+            "fixed_bits": bits[1] * repeat,
+        }
+        self.launch("fill", 8 * self.gpu.sm_count, BUILD, words=address, count=words, **fill)
         return address
 
     def random_values(self, name: str, size_bytes: int, dtype: str) -> int:
         return self._filled(name, size_bytes, _VALUES[dtype], ITEM_BYTES[dtype])
 
-    def random_scales(self, w_count: int, x_count: int, dtype: str) -> tuple[int, int]:
-        """The scales of the weights and the activations, for inputs of this dtype."""
-        return (
-            self._filled("the weight scales", 4 * w_count, _SCALES[dtype], 4),
-            self._filled("the activation scales", 4 * x_count, _SCALES[dtype], 4),
-        )
+    def random_terms(self, call: Call, groups: int = 1) -> dict[str, int]:
+        """The address of each of the call's terms, by name."""
+        found = {}
+        for term in call.terms:
+            count = call.m if TERMS[term.name].is_per_token else groups * call.n
+            bits = _SCALES[call.dtype] if term.name.endswith("scale") else _VALUES[term.dtype]
+            item_bytes = ITEM_BYTES[term.dtype]
+            found[term.name] = self._filled(
+                f"the {term.name}", count * item_bytes, bits, item_bytes
+            )
+        return found
 
     def zeros(self, name: str, size_bytes: int) -> int:
         return self._filled(name, size_bytes, (0, 0))
@@ -136,23 +143,15 @@ class Workbench:
             runtime.memcpy(host.ctypes.data, address, size_bytes, runtime.memcpyDeviceToHost)
         return host.tobytes()
 
-    def reference_checksums(
-        self, problem: Problem, x: int, w: int, w_scale: int, x_scale: int
-    ) -> bytes:
-        """The checksum of each row of the right output."""
-        blocks = math.ceil(problem.m / 64) * math.ceil(problem.n / 64)
-        return self._checksums("checksum_reference", blocks, problem, (x, w, 0, w_scale, x_scale))
-
-    def output_checksums(self, problem: Problem, y: int) -> bytes:
-        return self._checksums("checksum_output", problem.m, problem, (0, 0, y, 0, 0))
-
-    def _checksums(
-        self, kernel: str, blocks: int, problem: Problem, addresses: tuple[int, ...]
-    ) -> bytes:
-        checksums = self.zeros("checksums", 8 * problem.m)
-        sizes = problem.m, problem.k, problem.n, dtype_number(problem.out_dtype)
-        self.launch(kernel, blocks, struct.pack("6Q4i", *addresses, checksums, *sizes))
-        return self.download(checksums, 8 * problem.m)
+    def checksums(self, problem: Problem, at: Operands[int], of_reference: bool) -> bytes:
+        """A checksum of each row of the output, or of the right one, which is never stored."""
+        m, k, n = problem.m, problem.k, problem.n
+        tiles = math.ceil(m / _CHECKED_TILE) * math.ceil(n / _CHECKED_TILE)
+        kernel = ("checksum_reference", tiles) if of_reference else ("checksum_output", m)
+        sums, dtype = self.zeros("checksums", 8 * m), DTYPE_NUMBERS[problem.out_dtype]
+        arrays = {name: getattr(at, name) for name in ("x", "w", "out", "w_scale", "x_scale")}
+        self.launch(*kernel, BUILD, **arrays, checksums=sums, m=m, k=k, n=n, dtype=dtype)
+        return self.download(sums, 8 * m)
 
 
 def output_bytes(problem: Problem) -> int:

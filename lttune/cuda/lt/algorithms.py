@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from lttune.core.dtypes import FP8
 from lttune.core.plan import LtPlan
-from lttune.core.problem import FP8
 from lttune.cuda.driver import Gpu
 from lttune.cuda.lt import cublaslt
 from lttune.cuda.lt.cublaslt import Algo, Capability, ComputeType, Config, DataType, Reduction

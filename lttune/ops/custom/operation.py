@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lttune.core.forms import dtype_name
-from lttune.core.plan import KernelPlan, Plan
+from lttune.core.dtypes import dtype_name
+from lttune.core.plan import Fit, KernelPlan, Plan
 from lttune.core.problem import USER_KERNEL, Problem
 from lttune.cuda import nvrtc
-from lttune.cuda.driver import Gpu
+from lttune.cuda.machine import Machine
 from lttune.cuda.user_launch import UserFunction, launch_sizes
 from lttune.errors import ArgumentError
-from lttune.kernels.call import Bound
+from lttune.kernels.binding import Bound
 from lttune.ops.arguments import MAX_ROWS
 from lttune.ops.custom.arguments import Signature
 from lttune.ops.operation import Runnable
@@ -43,14 +43,16 @@ class UserKernel(Runnable[Problem]):
     def problems(self, call: Problem) -> Sequence[Problem]:
         return [call]
 
-    def default(self, gpu: Gpu, call: Problem) -> None:
+    def default(self, machine: Machine, call: Problem) -> None:
         """No variant may run before it has been checked."""
 
-    def bind(self, gpu: Gpu, call: Problem, plan: Plan) -> Bound | None:
+    def fit(self, machine: Machine, call: Problem, plan: Plan) -> Fit | None:
+        return Fit() if isinstance(plan, KernelPlan) else None
+
+    def bind(self, machine: Machine, call: Problem, plan: Plan) -> Bound:
         """Its launch takes the arguments as they were given, and their values."""
-        if not isinstance(plan, KernelPlan):
-            return None
-        function = UserFunction(gpu, self.build(plan), self.dependent)
+        assert isinstance(plan, KernelPlan), "only a plan that fits is bound"
+        function = UserFunction(machine.gpu, self.build(plan), self.dependent)
 
         def launch(stream: int, arguments: tuple[Sequence[Any], Sequence[Any]], _: int) -> None:
             if (answer := self.launch(plan.settings, *arguments[0])) is None:

@@ -7,18 +7,17 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from lttune.cache.entry import Settings
-from lttune.core.forms import dtype_name
-from lttune.core.plan import KernelPlan, Plan
+from lttune.core.dtypes import dtype_name
+from lttune.core.plan import Fit, KernelPlan, Plan
 from lttune.core.problem import Problem
+from lttune.core.space import Space
 from lttune.cuda import nvrtc
 from lttune.cuda.arrays import device_of
 from lttune.cuda.checking import reference
 from lttune.cuda.checking.reference import Tolerance, Values
 from lttune.cuda.checking.workbench import Workbench
-from lttune.cuda.driver import Gpu
-from lttune.cuda.lt.matmul import Fit
+from lttune.cuda.machine import Machine, machine_of
 from lttune.errors import ArgumentError, CudaError, TuningError
-from lttune.kernels.space import Space
 from lttune.ops.custom.arguments import UserArguments, address_of
 from lttune.ops.custom.operation import UserKernel
 
@@ -66,14 +65,11 @@ class Trial:
     outputs: Sequence[Output]
     bytes_moved: float  # 0 if unknown.
 
-    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
+    def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         # A variant that does not compile fails again at its launch, where its reason is kept.
         with suppress(CudaError):
-            nvrtc.compile_all(map(self.kernel.build, self.variants), gpu.arch)
-        return Space(self.variants, [], lambda plan: self.fit(gpu, problem, plan))
-
-    def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None:
-        return Fit() if plan in self.variants else None
+            nvrtc.compile_all(map(self.kernel.build, self.variants), machine.gpu.arch)
+        return Space(self.variants, [], lambda plan: Fit() if plan in self.variants else None)
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> "_Rig":
         return _Rig(self, bench, problem, settings)
@@ -125,7 +121,6 @@ class _Rig:
         bench, arguments = self._bench, self._trial.arguments
 
         def launch(turn: int) -> None:
-            assert bound
             bound.launch(
                 bench.stream.ptr, (arguments.given, self._turns[turn % len(self._turns)]), 0
             )
@@ -133,7 +128,7 @@ class _Rig:
         for output in self._trial.outputs:
             bench.poison(arguments.values[output.place], arguments.arrays[output.place].nbytes)
         try:
-            bound = self._trial.kernel.bind(bench.gpu, self._problem, plan)
+            bound = self._trial.kernel.bind(machine_of(bench.gpu), self._problem, plan)
             launch(0)
         except CudaError as error:
             return str(error)

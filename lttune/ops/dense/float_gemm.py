@@ -5,22 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
-from lttune.core.forms import Grouping
-from lttune.core.plan import KernelPlan, LtPlan, Plan
-from lttune.core.problem import FP8, HALF_DTYPES, Problem, Shape
+from lttune.core.call import TERMS, Call, Operands
+from lttune.core.dtypes import FP8, HALF_DTYPES
+from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
+from lttune.core.problem import Problem, Shape
+from lttune.core.space import Space
+from lttune.core.variant import Variant
 from lttune.cuda.checking.workbench import Workbench
-from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
-from lttune.cuda.lt.matmul import Fit
+from lttune.cuda.functions import Function
+from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
-from lttune.kernels.call import Addresses, Bound, Call, pack_addresses
-from lttune.kernels.family import bind_plain
-from lttune.kernels.space import Space
+from lttune.kernels.binding import Bound, aligned, bind_gemm, gemm_build
 from lttune.ops.dense import float_space, lt_plans
+from lttune.ops.dense.arguments import gemm_call
 from lttune.ops.dense.rig import FloatRig
-from lttune.ops.operation import Budget, Goal, Runnable
+from lttune.ops.operation import Budget, Goal, Operation
 
 _TILE, _THREADS = 64, 256  # As in plain.cu.
+_TERM_ALIGNMENT_BYTES = 16
 PLAIN = KernelPlan.of("plain", tile_m=_TILE, tile_n=_TILE)
 # About a hundred plans. The library takes 5 ms to load each kernel that it has not run yet, and
 # six times as many plans gain under 0.3%.
@@ -31,32 +33,45 @@ _POWER_LIMITED_M, _POWER_LIMITED_GOAL = 256, replace(_GOAL, load_ms=80)
 
 
 def plain_build(call: Call) -> Build:
-    return call.build("gemm/plain", in_dtype=call.dtype)
+    return gemm_build(call, "gemm/plain", in_dtype=call.dtype)
 
 
-def _after_copying_terms(gpu: Gpu, call: Call, matmul: Bound) -> Bound:
-    g, packed = call.geometry, call.packed()
-    copy = Kernel(gpu, call.build("operands/copy_terms"), _THREADS).launcher(
-        math.ceil(max(g.m, g.n) / _THREADS)
-    )
-    vector_bytes = math.ceil(4 * max(g.m, g.n) / 256) * 256
+def cublaslt_reads_terms(call: Call) -> bool:
+    """It takes only dense, aligned vectors, and with a scale for each row it needs both."""
+    has_row_scales = call.variant.row_scales
+    if has_row_scales and not {"w_scale", "x_scale"} <= {term.name for term in call.terms}:
+        return False
+    for term in call.terms:
+        count = call.m if TERMS[term.name].is_per_token else call.n
+        is_vector = count > 1 and (has_row_scales or term.name == "bias")
+        is_aligned = term.alignment_bytes >= _TERM_ALIGNMENT_BYTES
+        if term.is_number or not is_aligned or (is_vector and term.stride != 1):
+            return False
+    return True
 
-    def launch(stream: int, addresses: Addresses, scratch: int) -> None:
+
+def _after_copying_terms(machine: Machine, call: Call, matmul: Bound) -> Bound:
+    function = Function(machine.gpu, gemm_build(call, "operands/copy_terms"), _THREADS)
+    copy = bind_gemm(function, math.ceil(max(call.m, call.n) / _THREADS), call)
+    vector_bytes = aligned(4 * max(call.m, call.n))
+
+    def launch(stream: int, at: Operands[int], scratch: int) -> None:
         w_scale, x_scale, bias, workspace = (scratch + i * vector_bytes for i in range(4))
-        copy(stream, pack_addresses(x_scale, w_scale, bias, *addresses[3:]) + packed)
-        matmul.launch(stream, (*addresses[:3], w_scale, x_scale, bias), workspace)
+        copy.launch(stream, at._replace(x=x_scale, w=w_scale, out=bias), 0)
+        matmul.launch(stream, at._replace(w_scale=w_scale, x_scale=x_scale, bias=bias), workspace)
 
     return Bound(launch, 3 * vector_bytes + matmul.scratch_bytes)
 
 
-class FloatGemm(Runnable[Call]):
+class FloatGemm(Operation[Call]):
     name = "gemm"
     dtypes = (*HALF_DTYPES, FP8)
     # Another epilogue runs another kernel of cuBLASLt's, which nobody has timed or checked.
     needs_exact_row = True
+    call = staticmethod(gemm_call)
 
     def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
-        if Grouping.of(shape.variant):
+        if Variant.of(shape.variant).group_count:
             return None
         usual = out_dtype if shape.dtype == FP8 or out_dtype == "float32" else shape.dtype
         form = shape.dtype, shape.out_dtype or usual, shape.variant
@@ -70,15 +85,15 @@ class FloatGemm(Runnable[Call]):
             return lt_plans.AXIS_NAMES
         return [tuple(PLAIN.settings)] if plan == PLAIN else []
 
-    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
+    def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         call = self.tuned_call(problem)
-        if picks := lt_plans.heuristic(gpu, call, workspace_bytes, lt_plans.HEURISTIC_PICKS):
-            return float_space.narrowed(gpu, call, picks, workspace_bytes)
+        if picks := lt_plans.heuristic(machine, call, workspace_bytes, lt_plans.HEURISTIC_PICKS):
+            return float_space.narrowed(machine, call, picks, workspace_bytes)
         return Space([PLAIN], [], lambda plan: Fit() if plan == PLAIN else None)
 
-    def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None:
+    def fit(self, machine: Machine, call: Call, plan: Plan) -> Fit | None:
         if isinstance(plan, LtPlan):
-            return lt_plans.fit(gpu, self.tuned_call(problem), plan)
+            return lt_plans.fit(machine, call, plan)
         return Fit() if plan == PLAIN else None
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> FloatRig:
@@ -88,18 +103,15 @@ class FloatGemm(Runnable[Call]):
         return Call.dense(problem)
 
     def problems(self, call: Call) -> Sequence[Problem]:
-        g = call.geometry
-        return [Problem(g.m, g.k, g.n, self.name, *g.types, str(g.terms))]
+        return [call.problem(self.name)]
 
-    def default(self, gpu: Gpu, call: Call) -> Plan:
-        picks = lt_plans.heuristic(gpu, call, DEFAULT_WORKSPACE_BYTES, 1)
+    def default(self, machine: Machine, call: Call) -> Plan:
+        picks = lt_plans.heuristic(machine, call, DEFAULT_WORKSPACE_BYTES, 1)
         return picks[0] if picks else PLAIN
 
-    def bind(self, gpu: Gpu, call: Call, plan: Plan) -> Bound | None:
-        if plan == PLAIN:
-            blocks = math.ceil(call.geometry.m / _TILE) * math.ceil(call.geometry.n / _TILE)
-            return bind_plain(Kernel(gpu, plain_build(call), _THREADS), blocks, call)
-        matmul = lt_plans.bind(gpu, call, plan) if isinstance(plan, LtPlan) else None
-        if matmul and not call.epilogue.is_dense:
-            return _after_copying_terms(gpu, call, matmul)
-        return matmul
+    def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
+        if not isinstance(plan, LtPlan):
+            blocks = math.ceil(call.m / _TILE) * math.ceil(call.n / _TILE)
+            return bind_gemm(Function(machine.gpu, plain_build(call), _THREADS), blocks, call)
+        matmul = lt_plans.bind(machine, call, plan)
+        return matmul if cublaslt_reads_terms(call) else _after_copying_terms(machine, call, matmul)

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
+from lttune.core.call import Call
 from lttune.core.cublaslt_names import TILES
 from lttune.core.plan import LtPlan, Plan
+from lttune.core.space import Axis, Family, Space
 from lttune.cuda.driver import Gpu
+from lttune.cuda.lt.algorithms import Types
 from lttune.cuda.lt.cublaslt import Reduction
-from lttune.cuda.lt.matmul import Geometry
-from lttune.kernels.call import Call
-from lttune.kernels.space import Axis, Family, Space
+from lttune.cuda.machine import Machine
 from lttune.ops.dense import lt_plans
 
 # Of a large algorithm, so many tiles are searched, and the best of them are screened at once.
@@ -33,10 +34,10 @@ def _sides(tile: int) -> tuple[int, int]:
     return channels, tokens
 
 
-def _estimate(sm_count: int, g: Geometry, tile: int) -> tuple[float, int]:
+def _estimate(sm_count: int, call: Call, tile: int) -> tuple[float, int]:
     """A rough cost, good only for ranking, and the split of K that gives it."""
     channels, tokens = _sides(tile)
-    blocks = math.ceil(g.n / channels) * math.ceil(g.m / tokens)
+    blocks = math.ceil(call.n / channels) * math.ceil(call.m / tokens)
     step = channels * tokens + _LOAD_COST * (channels + tokens)
     return min(
         (math.ceil(blocks * s / sm_count) / s * step * (_SPLIT_COST if s > 1 else 1), s)
@@ -52,9 +53,9 @@ def _origins(family: Family, picks: Sequence[LtPlan]) -> tuple[Plan, ...]:
     return tuple(replace(plain, custom_option=number) for number in list(numbers)[:8])
 
 
-def _promising(gpu: Gpu, g: Geometry, space: Space, family: Family) -> Iterator[Plan]:
+def _promising(gpu: Gpu, call: Call, space: Space, family: Family) -> Iterator[Plan]:
     """A plan that fits for each tile, the least costly first."""
-    costs = {value: _estimate(gpu.sm_count, g, value[0]) for value in family.axes[0].values}
+    costs = {value: _estimate(gpu.sm_count, call, value[0]) for value in family.axes[0].values}
     for value in sorted(costs, key=costs.__getitem__)[: 4 * _KEPT_TILES]:
         if start := space.start(family, value):
             count = costs[value][1]
@@ -62,17 +63,17 @@ def _promising(gpu: Gpu, g: Geometry, space: Space, family: Family) -> Iterator[
             yield split if count > 1 and space.fit(split) else start
 
 
-def narrowed(gpu: Gpu, call: Call, picks: Sequence[LtPlan], workspace_bytes: int) -> Space:
+def narrowed(machine: Machine, call: Call, picks: Sequence[LtPlan], workspace_bytes: int) -> Space:
     hints: list[Plan] = list(picks)
     families: list[Family] = []
-    space = Space(hints, families, lt_plans.checker(gpu, call, workspace_bytes, picks))
-    for family in lt_plans.families(gpu, call.geometry.types):
+    space = Space(hints, families, lt_plans.checker(machine, call, workspace_bytes, picks))
+    for family in lt_plans.families(machine, Types(call.dtype, call.out_dtype)):
         tiles = family.axes[0]
         if len({tile for tile, _ in tiles.values}) <= lt_plans.MANY_TILES:
             families.append(family)
         elif own := [pick for pick in picks if pick.family == family.name]:
             whole = Family(_origins(family, own), family.axes)
-            kept = list(itertools.islice(_promising(gpu, call.geometry, space, whole), _KEPT_TILES))
+            kept = list(itertools.islice(_promising(machine.gpu, call, space, whole), _KEPT_TILES))
             hints += [plan for plan in kept[:_HINTED_TILES] if plan not in picks]
             values = dict.fromkeys(whole.features(plan)[0][2] for plan in (*own, *kept))
             # The search tries the last of equally unknown values first.

@@ -5,15 +5,16 @@ from functools import partial
 
 from lttune.cache import buckets, paddle
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Role, Settings
-from lttune.core.plan import LtPlan, Plan
+from lttune.core.call import Call
+from lttune.core.plan import Fit, LtPlan, Plan
 from lttune.core.problem import Problem, Shape
+from lttune.core.space import Space
 from lttune.cuda.checking.workbench import Workbench
-from lttune.cuda.driver import Gpu
-from lttune.cuda.lt.matmul import Fit
+from lttune.cuda.machine import Machine
 from lttune.kernels import fused
-from lttune.kernels.call import Bound, Call
-from lttune.kernels.space import Space
+from lttune.kernels.binding import Bound
 from lttune.ops.dense import lt_plans
+from lttune.ops.dense.arguments import gemm_call
 from lttune.ops.dense.int8_gemm import Int8Gemm
 from lttune.ops.dense.rig import Int8Rig
 from lttune.ops.operation import Goal
@@ -37,6 +38,7 @@ def _paddle_goal(reach: buckets.Reach) -> Goal:
 class Gemm(Int8Gemm):
     name = "gemm"
     served_by = ("gemm",)
+    call = staticmethod(gemm_call)
 
     def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
         return None if shape.variant else Problem(shape.m, shape.k, shape.n, self.name)
@@ -45,22 +47,22 @@ class Gemm(Int8Gemm):
         reaches = buckets.reaches(problem.shape for problem in problems)
         return {problem: (Goal(), _paddle_goal(reaches[problem.shape])) for problem in problems}
 
-    def default(self, gpu: Gpu, call: Call) -> Plan:
-        picks = lt_plans.heuristic(gpu, call, DEFAULT_WORKSPACE_BYTES, 1)
-        return picks[0] if picks else fused.hints(gpu, call)[0]
+    def default(self, machine: Machine, call: Call) -> Plan:
+        picks = lt_plans.heuristic(machine, call, DEFAULT_WORKSPACE_BYTES, 1)
+        return picks[0] if picks else fused.hints(machine.gpu, call)[0]
 
-    def _bind_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
-        return lt_plans.bind(gpu, call, plan)
+    def _bind_lt(self, machine: Machine, call: Call, plan: LtPlan) -> Bound:
+        return lt_plans.bind(machine, call, plan)
 
-    def _fit_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Fit | None:
-        return lt_plans.fit(gpu, call, plan)
+    def _fit_lt(self, machine: Machine, call: Call, plan: LtPlan) -> Fit | None:
+        return lt_plans.fit(machine, call, plan)
 
-    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
+    def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         call = Call.dense(problem)
-        picks = lt_plans.heuristic(gpu, call, workspace_bytes, lt_plans.HEURISTIC_PICKS)
-        hints: Sequence[Plan] = picks or fused.hints(gpu, call)
-        check = lt_plans.checker(gpu, call, workspace_bytes, hints)
-        return Space(hints, lt_plans.families(gpu), check)
+        picks = lt_plans.heuristic(machine, call, workspace_bytes, lt_plans.HEURISTIC_PICKS)
+        hints: Sequence[Plan] = picks or fused.hints(machine.gpu, call)
+        check = lt_plans.checker(machine, call, workspace_bytes, hints)
+        return Space(hints, lt_plans.families(machine), check)
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:
         return Int8Rig(bench, problem, settings, self, settings.workspace_limit_bytes)

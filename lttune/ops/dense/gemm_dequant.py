@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from lttune.cache.entry import Entry, Settings
-from lttune.core.plan import KernelPlan, LtPlan, Plan
+from lttune.cache.entry import Settings
+from lttune.core.call import Call
+from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
 from lttune.core.problem import Problem, Shape
+from lttune.core.space import Space
 from lttune.cuda import nvrtc
 from lttune.cuda.checking.workbench import Workbench
-from lttune.cuda.driver import Gpu
-from lttune.cuda.lt.matmul import Fit
+from lttune.cuda.machine import Machine
 from lttune.kernels import fused
-from lttune.kernels.call import Bound, Call
-from lttune.kernels.space import Space
+from lttune.kernels.binding import Bound
 from lttune.ops.dense import lt_plans, unfused
+from lttune.ops.dense.arguments import dequant_call
 from lttune.ops.dense.int8_gemm import Int8Gemm
 from lttune.ops.dense.rig import Int8Rig
 from lttune.ops.operation import Goal
@@ -21,6 +22,7 @@ from lttune.ops.operation import Goal
 class GemmDequant(Int8Gemm):
     name = "gemm_dequant"
     served_by = ("gemm_dequant", "gemm")
+    call = staticmethod(dequant_call)
 
     def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
         if shape.variant:
@@ -30,45 +32,35 @@ class GemmDequant(Int8Gemm):
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
         return dict.fromkeys(problems, (Goal(),))
 
-    def default(self, gpu: Gpu, call: Call) -> Plan:
-        return fused.hints(gpu, call)[0]
+    def default(self, machine: Machine, call: Call) -> Plan:
+        return fused.hints(machine.gpu, call)[0]
 
-    def suits(self, gpu: Gpu, call: Call, row: Entry) -> bool:
-        if row.speedup is None or not isinstance(row.plan, KernelPlan):
-            return True
-        return not fused.leaves_sms_idle(gpu, call, row.plan, row.m, row.speedup)
+    def _bind_lt(self, machine: Machine, call: Call, plan: LtPlan) -> Bound:
+        return unfused.bind(machine, call, plan)
 
-    def _bind_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
-        return unfused.bind(gpu, call, plan)
+    def _fit_lt(self, machine: Machine, call: Call, plan: LtPlan) -> Fit | None:
+        return unfused.fit(machine, call, plan)
 
-    def _fit_lt(self, gpu: Gpu, call: Call, plan: LtPlan) -> Fit | None:
-        fits = [lt_plans.fit(gpu, part, plan) for part in unfused.slice_calls(call).values()]
-        return max(filter(None, fits), key=lambda fit: fit.workspace_bytes) if all(fits) else None
-
-    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
+    def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         """cuBLASLt's grids are left out: its winner for this shape comes over from `gemm`."""
         call = Call.dense(problem)
 
         def check(plan: Plan) -> Fit | None:
             if isinstance(plan, KernelPlan):
-                return (
-                    Fit()
-                    if fused.fits(gpu, call, plan) and fused.is_useful(gpu, call, plan)
-                    else None
-                )
-            needs = self._fit_lt(gpu, call, plan)
+                return Fit() if fused.could_win(machine.gpu, call, plan) else None
+            needs = self._fit_lt(machine, call, plan)
             return needs if needs and needs.workspace_bytes <= workspace_bytes else None
 
-        first_slice = next(iter(unfused.slice_calls(call).values()))
+        first_slice = unfused.slice_calls(call)[0]
         hints: list[Plan] = [
-            *fused.hints(gpu, call),
-            *lt_plans.heuristic(gpu, first_slice, workspace_bytes, 2),
+            *fused.hints(machine.gpu, call),
+            *lt_plans.heuristic(machine, first_slice, workspace_bytes, 2),
         ]
-        space = Space(hints, [kernel.family for kernel in fused.KERNELS.values()], check)
+        space = Space(hints, [each.family for each in fused.FAMILIES.values()], check)
         # Compiling all of them at once uses every core; compiling as the search asks would not.
         starts = (plan for family in space.families for plan in space.starts(family))
         builds = [fused.build(call, plan) for plan in starts if isinstance(plan, KernelPlan)]
-        nvrtc.compile_all([*builds, call.build("gemm/dequant")], gpu.arch)
+        nvrtc.compile_all([*builds, unfused.build(call)], machine.gpu.arch)
         return space
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:

@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import cast
 
+from lttune.core.call import Call
 from lttune.core.cublaslt_names import CLUSTER_SHAPES, INNER_SHAPES
-from lttune.core.plan import LtPlan, Plan
-from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import FIRST_ARCH_WITH_CLUSTERS
+from lttune.core.plan import Fit, LtPlan, Plan
+from lttune.core.problem import Problem
+from lttune.core.space import Axis, Family, Space
+from lttune.cuda.functions import FIRST_ARCH_WITH_CLUSTERS
 from lttune.cuda.lt import algorithms
 from lttune.cuda.lt.algorithms import INT8, Types
-from lttune.cuda.lt.matmul import Fit, Geometry, Matmul
-from lttune.kernels.call import Bound, Call
-from lttune.kernels.space import Axis, Family, Space
+from lttune.cuda.lt.matmul import Matmul
+from lttune.cuda.machine import Machine
+from lttune.kernels.binding import Bound
 
 AXIS_NAMES = (
     ("tile", "stages"),
@@ -35,16 +37,13 @@ MANY_TILES = 64
 _NO_CLUSTER = next(number for number, name in CLUSTER_SHAPES.items() if name == "1x1x1")
 
 
-@lru_cache(maxsize=1024)
-def _matmul(gpu: Gpu, geometry: Geometry) -> Matmul:
-    return Matmul(gpu, geometry)
+@lru_cache(maxsize=4096)
+def _fit(matmul: Matmul, plan: LtPlan) -> Fit | None:
+    """A search binds each plan just after checking it."""
+    return matmul.fit(plan)
 
 
-# A search binds each plan just after checking it.
-_fit = lru_cache(maxsize=4096)(Matmul.fit)
-
-
-def _ignores(gpu: Gpu, types: Types, family: Family, axis: Axis) -> bool:
+def _ignores(machine: Machine, types: Types, family: Family, axis: Axis) -> bool:
     """Older algorithms accept any cluster or inner shape, and run the same kernel regardless.
 
     One that reads the setting refuses some values, or launches another grid for them.
@@ -52,8 +51,8 @@ def _ignores(gpu: Gpu, types: Types, family: Family, axis: Axis) -> bool:
     if axis.names not in (("cluster_shape",), ("inner_shape",)):
         return False
     for m in _PROBE_MS:
-        geometry = Geometry(m, 2048, 4736, 2048, 2048, 4736, types=types)
-        check = cast(Callable[[Plan], Fit | None], _matmul(gpu, geometry).fit)
+        call = Call.dense(Problem(m, 2048, 4736, "gemm", *types))
+        check = cast(Callable[[Plan], Fit | None], machine.matmul(call).fit)
         space = Space((), (family,), check)
         if starts := space.starts(family):
             samples = starts[0], starts[-1]
@@ -66,7 +65,8 @@ def _ignores(gpu: Gpu, types: Types, family: Family, axis: Axis) -> bool:
 
 
 @cache
-def families(gpu: Gpu, types: Types = INT8) -> tuple[Family, ...]:
+def families(machine: Machine, types: Types = INT8) -> tuple[Family, ...]:
+    gpu = machine.gpu
     # No capability lists cluster or inner shapes, so those are the header's values.
     has_clusters = gpu.arch >= FIRST_ARCH_WITH_CLUSTERS
     found = []
@@ -88,27 +88,28 @@ def families(gpu: Gpu, types: Types = INT8) -> tuple[Family, ...]:
         family = Family(origins if has_clusters else origins[:1], axes)
         if types == INT8 or len(can.tiles) <= MANY_TILES:
             axes = tuple(
-                Axis(a.names, a.values[:1]) if _ignores(gpu, types, family, a) else a for a in axes
+                Axis(a.names, a.values[:1]) if _ignores(machine, types, family, a) else a
+                for a in axes
             )
         found.append(Family(family.origins, axes))
     return tuple(found)
 
 
-def heuristic(gpu: Gpu, call: Call, workspace_bytes: int, count: int) -> list[LtPlan]:
+def heuristic(machine: Machine, call: Call, workspace_bytes: int, count: int) -> list[LtPlan]:
     if not call.rows_do_not_overlap:
         return []
-    return _matmul(gpu, call.geometry).heuristic(workspace_bytes, count)
+    return machine.matmul(call).heuristic(workspace_bytes, count)
 
 
-def fit(gpu: Gpu, call: Call, plan: LtPlan) -> Fit | None:
-    return _fit(_matmul(gpu, call.geometry), plan) if call.rows_do_not_overlap else None
+def fit(machine: Machine, call: Call, plan: LtPlan) -> Fit | None:
+    return _fit(machine.matmul(call), plan) if call.rows_do_not_overlap else None
 
 
 def checker(
-    gpu: Gpu, call: Call, workspace_bytes: int, picks: Sequence[Plan]
+    machine: Machine, call: Call, workspace_bytes: int, picks: Sequence[Plan]
 ) -> Callable[[Plan], Fit | None]:
     """A space's check. `picks` are admitted even if they seem useless, or are our kernels."""
-    matmul = _matmul(gpu, call.geometry)
+    matmul = machine.matmul(call)
 
     def check(plan: Plan) -> Fit | None:
         if not isinstance(plan, LtPlan):
@@ -116,15 +117,14 @@ def checker(
         needs = _fit(matmul, plan)
         if needs is None or needs.workspace_bytes > workspace_bytes:
             return None
-        is_useful = plan.split_k <= 1 or needs.waves <= MAX_SPLIT_WAVES
-        return needs if is_useful or plan in picks else None
+        could_win = plan.split_k <= 1 or needs.waves <= MAX_SPLIT_WAVES
+        return needs if could_win or plan in picks else None
 
     return check
 
 
-def bind(gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
-    needs, algo = fit(gpu, call, plan), algorithms.to_algo(gpu, plan, call.geometry.types)
-    if needs is None or algo is None:
-        return None
-    launch = _matmul(gpu, call.geometry).launcher(algo, needs.workspace_bytes)
-    return Bound(launch, needs.workspace_bytes)
+def bind(machine: Machine, call: Call, plan: LtPlan) -> Bound:
+    needs = fit(machine, call, plan)
+    algo = algorithms.to_algo(machine.gpu, plan, Types(call.dtype, call.out_dtype))
+    assert needs and algo, "only a plan that fits is bound"
+    return Bound(machine.matmul(call).launcher(algo, needs.workspace_bytes), needs.workspace_bytes)

@@ -7,14 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from lttune.cache.entry import Settings
-from lttune.core.forms import Terms
+from lttune.core.call import Operands, addresses
+from lttune.core.dtypes import ITEM_BYTES
 from lttune.core.plan import Plan
-from lttune.core.problem import FP8, ITEM_BYTES, Problem
+from lttune.core.problem import Problem
 from lttune.cuda.checking import reference
 from lttune.cuda.checking.reference import Product, Reference
 from lttune.cuda.checking.workbench import Workbench, output_bytes
+from lttune.cuda.machine import machine_of
 from lttune.errors import CudaError
-from lttune.kernels.call import Bound
 from lttune.ops.operation import Operation
 
 OUTPUT, ACTIVATIONS, WEIGHTS, SCRATCH = "the output", "the activations", "the weights", "scratch"
@@ -40,35 +41,30 @@ class GemmRig(ABC):
             SCRATCH: scratch_bytes,
         }
         bench.reserve(sizes_bytes | self._checking_bytes())
-        self._y, self._scratch = (bench.buffer(b, sizes_bytes[b]) for b in (OUTPUT, SCRATCH))
-        self._x, self._w = (
+        out, self._scratch = (bench.buffer(b, sizes_bytes[b]) for b in (OUTPUT, SCRATCH))
+        x, w = (
             bench.random_values(b, sizes_bytes[b], problem.dtype) for b in (ACTIVATIONS, WEIGHTS)
         )
-        self._scratch_bytes, self._terms = scratch_bytes, self._random_terms()
+        self._at = addresses(x=x, w=w, out=out, **bench.random_terms(self._call))
+        self._scratch_bytes = scratch_bytes
 
     @abstractmethod
     def _checking_bytes(self) -> dict[str, int]:
         """The large buffers that the check needs."""
 
     @abstractmethod
-    def _random_terms(self) -> tuple[int, int, int]:
-        """The addresses of w_scale, x_scale and the bias; 0 where absent."""
-
-    @abstractmethod
     def _output_is_right(self) -> bool: ...
 
     def launcher(self, plan: Plan) -> Callable[[int], None]:
-        bound = self._operation.bind(self._bench.gpu, self._call, plan)
-        if bound is None or bound.scratch_bytes > self._scratch_bytes:
+        machine, stream, at = machine_of(self._bench.gpu), self._bench.stream.ptr, self._at
+        fits = self._operation.fit(machine, self._call, plan)
+        bound = fits and self._operation.bind(machine, self._call, plan)
+        if not bound or bound.scratch_bytes > self._scratch_bytes:
             raise CudaError(f"{plan} does not fit {self._problem}")
-        return self.rotating(bound)
-
-    def rotating(self, bound: Bound) -> Callable[[int], None]:
-        stream = self._bench.stream.ptr
 
         def launch(turn: int) -> None:
-            w = self._w + turn % self._copies * self._copy_bytes
-            bound.launch(stream, (self._x, w, self._y, *self._terms), self._scratch)
+            w = at.w + turn % self._copies * self._copy_bytes
+            bound.launch(stream, Operands(at.x, w, *at[2:]), self._scratch)
 
         return launch
 
@@ -87,33 +83,24 @@ class Int8Rig(GemmRig):
     def _checking_bytes(self) -> dict[str, int]:
         return {}
 
-    def _random_terms(self) -> tuple[int, int, int]:
-        return *self._bench.random_scales(self._problem.n, self._problem.m, "int8"), 0
-
     @cached_property
     def _expected(self) -> bytes:
-        return self._bench.reference_checksums(self._problem, self._x, self._w, *self._terms[:2])
+        return self._bench.checksums(self._problem, self._at, of_reference=True)
 
     def _output_is_right(self) -> bool:
-        return self._bench.output_checksums(self._problem, self._y) == self._expected
+        return self._bench.checksums(self._problem, self._at, of_reference=False) == self._expected
 
 
 class FloatRig(GemmRig):
     def _checking_bytes(self) -> dict[str, int]:
         return {reference.BUFFER: reference.reference_bytes(self._problem, self._problem.m)}
 
-    def _random_terms(self) -> tuple[int, int, int]:
-        p, bench, bias = self._problem, self._bench, 0
-        if Terms.of(p.variant).bias:
-            bias = bench.random_values("the bias", p.n * ITEM_BYTES[p.out_dtype], p.out_dtype)
-        return *(bench.random_scales(p.n, p.m, FP8) if p.dtype == FP8 else (0, 0)), bias
-
     @cached_property
     def _reference(self) -> Reference:
-        p = self._problem
-        strides = 1, p.k, Terms.of(p.variant).row_scales
-        product = Product(self._x, self._w, *self._terms, 0, 0, *strides)
-        return Reference(self._bench, p, p.m, [(product, p.m)])
+        p, at = self._problem, self._at
+        strides = 1, p.k, self._call.variant.row_scales
+        product = Product(p.m, at.x, at.w, *strides, at.w_scale, at.x_scale, at.bias)
+        return Reference(self._bench, p, p.m, [product])
 
     def _output_is_right(self) -> bool:
-        return self._reference.matches(self._y, self._problem.k)
+        return self._reference.matches(self._at.out, self._problem.k)

@@ -1,15 +1,15 @@
 """gemm_dequant by way of cuBLASLt, which cannot dequantise: int32 sums, then a second kernel."""
 
 import math
-from dataclasses import replace
 
-from lttune.core.plan import LtPlan
-from lttune.core.problem import ITEM_BYTES
+from lttune.core.call import FULL_ALIGNMENT, TERMS, Call, Operands
+from lttune.core.dtypes import ITEM_BYTES
+from lttune.core.plan import Fit, LtPlan
 from lttune.core.slicing import row_slices
-from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
-from lttune.cuda.lt.matmul import Geometry
-from lttune.kernels.call import Addresses, Bound, Call, pack_addresses
+from lttune.cuda.functions import Function
+from lttune.cuda.machine import Machine
+from lttune.cuda.nvrtc import Build
+from lttune.kernels.binding import Bound, aligned, bind_gemm, gemm_build
 from lttune.ops.dense import lt_plans
 
 # A larger problem is done in slices of rows, so that the sums take no more than this.
@@ -19,43 +19,51 @@ _ROW_MULTIPLE = 256
 _THREADS, _ROWS_PER_BLOCK = 128, 4  # As in dequant.cu.
 
 
-def _slices(g: Geometry) -> list[slice]:
-    rows = max(1, MAX_SUMS_BYTES // (4 * g.n * _ROW_MULTIPLE)) * _ROW_MULTIPLE
-    return row_slices(g.m, g.n, rows * g.n)
+def _slices(call: Call) -> list[slice]:
+    rows = max(1, MAX_SUMS_BYTES // (4 * call.n * _ROW_MULTIPLE)) * _ROW_MULTIPLE
+    return row_slices(call.m, call.n, rows * call.n)
 
 
-def slice_calls(call: Call) -> dict[int, Call]:
-    """The calls for cuBLASLt, by their count of rows: a full slice, and the rest if any."""
-    g = call.geometry
-    counts = dict.fromkeys(rows.stop - rows.start for rows in _slices(g))
-    sums = replace(g, y_stride=g.n, output_alignment_bytes=256)
-    return {m: Call(replace(sums, m=m), "int32") for m in counts}
+def slice_calls(call: Call) -> list[Call]:
+    """The calls for cuBLASLt: a full slice, and the rest if any."""
+    sums = call._replace(
+        out_dtype="int32", out_stride=call.n, out_alignment_bytes=FULL_ALIGNMENT, terms=()
+    )
+    return [sums._replace(m=m) for m in dict.fromkeys(s.stop - s.start for s in _slices(call))]
 
 
 def sums_bytes(call: Call) -> int:
-    """The scratch memory that comes before cuBLASLt's workspace, which starts on 256 bytes."""
-    return math.ceil(4 * max(slice_calls(call)) * call.geometry.n / 256) * 256
+    """The scratch memory that comes before cuBLASLt's workspace."""
+    return aligned(4 * slice_calls(call)[0].m * call.n)
 
 
-def bind(gpu: Gpu, call: Call, plan: LtPlan) -> Bound | None:
-    g, item_bytes = call.geometry, ITEM_BYTES[call.out_dtype]
-    dequant = Kernel(gpu, call.build("gemm/dequant"), _THREADS, dependent=call.constant_weights)
-    blocks_n = math.ceil(g.n * item_bytes / (16 * _THREADS))
-    steps = {}
-    for m, sums_call in slice_calls(call).items():
-        if (matmul := lt_plans.bind(gpu, sums_call, plan)) is None:
-            return None
-        packed = replace(call, geometry=replace(g, m=m)).packed()
-        steps[m] = matmul, dequant.launcher(blocks_n * math.ceil(m / _ROWS_PER_BLOCK)), packed
-    slices = [(rows.start, *steps[rows.stop - rows.start]) for rows in _slices(g)]
-    workspace_at = sums_bytes(call)
+def build(call: Call) -> Build:
+    return gemm_build(call, "gemm/dequant")
 
-    def launch(stream: int, addresses: Addresses, sums: int) -> None:
-        x, w, y, w_scale, x_scale, bias = addresses
-        for row, matmul, dequantize, packed in slices:
-            matmul.launch(stream, (x + row * g.x_stride, w, sums, 0, 0, 0), sums + workspace_at)
-            y_rows = y + row * g.y_stride * item_bytes
-            scales = x_scale and x_scale + 4 * row * call.epilogue.x_scale_stride
-            dequantize(stream, pack_addresses(sums, 0, y_rows, w_scale, scales, bias) + packed)
 
-    return Bound(launch, workspace_at + max(step[0].scratch_bytes for step in steps.values()))
+def fit(machine: Machine, call: Call, plan: LtPlan) -> Fit | None:
+    fits = [lt_plans.fit(machine, part, plan) for part in slice_calls(call)]
+    return max(filter(None, fits), key=lambda fit: fit.workspace_bytes) if all(fits) else None
+
+
+def bind(machine: Machine, call: Call, plan: LtPlan) -> Bound:
+    item_bytes, workspace_at = ITEM_BYTES[call.out_dtype], sums_bytes(call)
+    dequant = Function(machine.gpu, build(call), _THREADS, dependent=call.constant_weights)
+    blocks_n, steps = math.ceil(call.n * item_bytes / (16 * _THREADS)), {}
+    for part in slice_calls(call):
+        blocks = blocks_n * math.ceil(part.m / _ROWS_PER_BLOCK)
+        second = bind_gemm(dequant, blocks, call._replace(m=part.m))
+        steps[part.m] = lt_plans.bind(machine, part, plan), second
+    slices = [(rows.start, *steps[rows.stop - rows.start]) for rows in _slices(call)]
+    row_bytes = {
+        t.name: t.stride * ITEM_BYTES[t.dtype] for t in call.terms if TERMS[t.name].is_per_token
+    }
+    row_bytes |= {"x": call.x_stride, "out": call.out_stride * item_bytes}
+
+    def launch(stream: int, first: Operands[int], sums: int) -> None:
+        for row, matmul, dequantize in slices:
+            at = first._replace(**{n: getattr(first, n) + row * b for n, b in row_bytes.items()})
+            matmul.launch(stream, at._replace(out=sums), sums + workspace_at)
+            dequantize.launch(stream, at._replace(x=sums), 0)
+
+    return Bound(launch, workspace_at + max(matmul.scratch_bytes for matmul, _ in steps.values()))

@@ -1,15 +1,12 @@
 """Checking the arguments of gather_gemm_scatter."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lttune.core.forms import GATHER_DTYPES, MAX_GROUPS
-from lttune.core.problem import ITEM_BYTES
-from lttune.cuda.arrays import ArrayKind
-from lttune.cuda.lt.algorithms import Types
-from lttune.cuda.lt.matmul import Geometry
+from lttune.core.call import TERMS, Call
+from lttune.core.dtypes import GATHER_DTYPES, ITEM_BYTES
+from lttune.core.variant import MAX_GROUPS
 from lttune.errors import ArgumentError
-from lttune.kernels.call import Call, Epilogue
-from lttune.ops.arguments import Alignments, Array, Checker, Described
+from lttune.ops.arguments import Arguments, Array, as_rows, check_int8_sums
 from lttune.ops.gather.plans import GatherCall, Routing
 from lttune.ops.gather.table import Table
 
@@ -28,48 +25,22 @@ class Rules(NamedTuple):
     device: int
 
 
-def _weights(check: Checker, x: Array, described: Described) -> Array:
-    w = check.array("w", described, (x.dtype,))
+def _weights(given: Arguments, x: Array) -> Array:
+    w = given.array("w", (x.dtype,))
     k_axis, layout = (2, "[groups, N, K]") if x.dtype == "int8" else (1, "[groups, K, N]")
     if len(w.shape) != 3 or w.shape[k_axis] != x.shape[1]:
         raise ArgumentError(f"w must be {layout} with x's K = {x.shape[1]}, not {list(w.shape)}")
     if not 1 <= w.shape[0] <= MAX_GROUPS:
         raise ArgumentError(f"w must have 1 to {MAX_GROUPS} groups, not {w.shape[0]}")
-    check.rows(Array("w", w.shape[1:], w.strides[1:], w.dtype))
+    as_rows(w._replace(shape=w.shape[1:], strides=w.strides[1:]))
     return w
 
 
-def _group_strides(
-    check: Checker, name: str, described: Described, w: Array, dtypes: tuple[str, ...]
-) -> tuple[int, int, str]:
-    """The strides of a term along the groups and the channels, and its dtype."""
-    term, (groups, n, _) = check.array(name, described, dtypes), w.shape
-    if term.shape not in ((groups, n), (groups, 1)):
-        found = list(term.shape)
-        raise ArgumentError(f"{name} must be [{groups}, {n}] or [{groups}, 1], not {found}")
-    return term.strides[0], term.strides[1] * (term.shape[1] > 1), term.dtype
-
-
-def _epilogue(
-    check: Checker, x: Array, w: Array, out_dtype: str, terms: tuple[Described, ...]
-) -> tuple[Epilogue, int, int]:
-    """Also returns the strides of w_scale and the bias along the groups."""
-    w_scale, x_scale, bias = terms
-    check.int8_sums(x.shape[1])
-    w_group, w_stride, _ = _group_strides(check, "w_scale", w_scale, w, ("float32",))
-    x_stride, x_value = check.scale("x_scale", x_scale, x.shape[0])
-    bias_group, bias_stride, bias_dtype = 0, 0, "float32"
-    if bias is not None:
-        dtypes = tuple(dict.fromkeys(("float32", out_dtype)))
-        bias_group, bias_stride, bias_dtype = _group_strides(check, "bias", bias, w, dtypes)
-    return Epilogue(w_stride, x_stride, bias_stride, 1.0, x_value, bias_dtype), w_group, bias_group
-
-
-def _routing(check: Checker, x: Array, described: Described) -> tuple[Routing, int]:
+def _routing(given: Arguments, x: Array) -> tuple[Routing, int]:
     """Also returns the count of slots."""
-    if not isinstance(described, tuple):
-        raise ArgumentError(f"rules must be a Rulebook, or a {check.kind.name} array of experts")
-    experts = check.array("rules", described, ("int32", "int64"))
+    if not isinstance(given.layouts.rules, tuple):
+        raise ArgumentError(f"rules must be a Rulebook, or a {given.kind.name} array of experts")
+    experts = given.array("rules", ("int32", "int64"))
     if len(experts.shape) != 2:
         raise ArgumentError(f"rules must be [tokens, top_k] experts, not {list(experts.shape)}")
     tokens, top_k = experts.shape
@@ -80,44 +51,38 @@ def _routing(check: Checker, x: Array, described: Described) -> tuple[Routing, i
     return Routing(top_k, experts.strides[0], experts.strides[1], ITEM_BYTES[experts.dtype]), slots
 
 
-def _check_rulebook(check: Checker, x: Array, w: Array, book: Rules) -> None:
+def _check_rulebook(given: Arguments, x: Array, w: Array, book: Rules) -> None:
     if x.dtype == "int8":
         raise ArgumentError("int8 needs an array of experts as rules; a Rulebook takes floats")
-    if book.device != check.device:
-        raise ArgumentError(f"rules is on GPU {book.device}, but x is on GPU {check.device}")
+    if book.device != given.device:
+        raise ArgumentError(f"rules is on GPU {book.device}, but x is on GPU {given.device}")
     if x.shape[0] != book.in_rows:
         raise ArgumentError(f"x must have the rulebook's {book.in_rows} rows, not {x.shape[0]}")
     if w.shape[0] != book.groups:
         raise ArgumentError(f"w must have the rulebook's {book.groups} groups, not {w.shape[0]}")
 
 
-def gather_call(
-    kind: ArrayKind, out_dtype: Any, book: Rules | None, aligned: Alignments, *arrays: Described
-) -> GatherCall:
-    """`arrays` are x, w, out, w_scale, x_scale, bias and, without a rulebook, the experts."""
-    check, out, terms = Checker(kind, arrays[0]), arrays[2], arrays[3:6]
-    x = check.matrix("x", arrays[0], GATHER_DTYPES)
-    w = _weights(check, x, arrays[1])
-    check.starts_whole("x and w", aligned.inputs, x.dtype)
+def gather_call(given: Arguments, book: Rules | None) -> GatherCall:
+    x = given.matrix("x", GATHER_DTYPES)
+    w, (m, k) = _weights(given, x), x.shape
     rules: Table | Routing
     if book:
-        _check_rulebook(check, x, w, book)
+        _check_rulebook(given, x, w, book)
         rules, pairs, out_rows = book.table, book.pairs, book.out_rows
     else:
-        rules, pairs = _routing(check, x, arrays[6])
+        rules, pairs = _routing(given, x)
         out_rows = pairs
     if x.dtype == "int8":
-        n, out_dtype = w.shape[1], check.out_dtype(out_dtype, out)
-        epilogue, w_scale_stride, bias_stride = _epilogue(check, x, w, out_dtype, terms)
+        check_int8_sums(k)
+        given.array("w_scale", ("float32",))
+        n, out_dtype = w.shape[1], given.out_dtype()
+    elif any(map(given.has, TERMS)):
+        raise ArgumentError(f"w_scale, x_scale and bias are for int8, but x is {x.dtype}")
     else:
-        if any(term is not None for term in terms):
-            raise ArgumentError(f"w_scale, x_scale and bias are for int8, but x is {x.dtype}")
-        n, out_dtype = w.shape[2], check.out_dtype(out_dtype, out, (x.dtype,))
-        epilogue, w_scale_stride, bias_stride = Epilogue(), 0, 0
-    y_stride = check.output_stride(out, out_dtype, (out_rows, n), aligned.output)
-    strides = x.strides[0], w.strides[1] * (w.shape[1] > 1), y_stride
-    types = Types(x.dtype, out_dtype)
-    geometry = Geometry(x.shape[0], x.shape[1], n, *strides, aligned.inputs, aligned.output, types)
-    group_strides = w.strides[0] * (w.shape[0] > 1), w_scale_stride, bias_stride
-    first = Call(geometry, out_dtype, epilogue)
-    return GatherCall(first, w.shape[0], pairs, out_rows, group_strides, rules)
+        n, out_dtype = w.shape[2], given.out_dtype((x.dtype,))
+    groups, out_stride = w.shape[0], given.out_stride(out_dtype, (out_rows, n))
+    strides = x.strides[0], w.strides[1] * (w.shape[1] > 1), out_stride
+    terms = given.terms(m, n, out_dtype, groups=groups)
+    alignments = x.alignment_bytes, w.alignment_bytes, given.alignments_bytes.out
+    first = Call(m, k, n, *strides, x.dtype, out_dtype, terms, False, *alignments)
+    return GatherCall(first, groups, pairs, out_rows, w.strides[0] * (groups > 1), rules)

@@ -4,24 +4,25 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lttune.cache.entry import Settings
-from lttune.core.forms import GATHER_DTYPES, Grouping
-from lttune.core.plan import Plan
+from lttune.core.call import Call
+from lttune.core.dtypes import GATHER_DTYPES
+from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem, Shape
+from lttune.core.space import Space
+from lttune.core.variant import Variant
 from lttune.cuda import nvrtc
 from lttune.cuda.checking.workbench import Workbench
-from lttune.cuda.driver import Gpu
-from lttune.cuda.lt.algorithms import Types
-from lttune.cuda.lt.matmul import Fit, Geometry
+from lttune.cuda.machine import Machine
 from lttune.errors import ArgumentError
 from lttune.kernels import gather_tiles
-from lttune.kernels.call import Bound, Call
+from lttune.kernels.binding import Bound
 from lttune.kernels.gather_tiles import TILE_ROWS, Tile
-from lttune.kernels.space import Space
 from lttune.ops.gather import plans as gather_plans
+from lttune.ops.gather.arguments import gather_call
 from lttune.ops.gather.plans import GatherCall, Routing
 from lttune.ops.gather.rig import GatherRig, groups_per_row
 from lttune.ops.gather.table import Table
-from lttune.ops.operation import Goal, Runnable
+from lttune.ops.operation import Goal, Operation
 
 _USUAL_TOP_K = 8
 # Tiles are timed on a made-up rulebook, and a real one moves them against each other by this much.
@@ -29,39 +30,39 @@ _RULEBOOK_GOAL = Goal(min_gain=0.1)
 
 
 def _likely(call: GatherCall) -> list[Tile]:
-    g = call.first.geometry
-    return gather_tiles.likely_tiles(call.dtype, call.pairs / call.groups, g.k, g.n)
+    return gather_tiles.likely_tiles(
+        call.dtype, call.pairs / call.groups, call.first.k, call.first.n
+    )
 
 
-class GatherGemmScatter(Runnable[GatherCall]):
+class GatherGemmScatter(Operation[GatherCall]):
     name = "gather_gemm_scatter"
     dtypes = GATHER_DTYPES
-    needs_exact_row = False
+    call = staticmethod(gather_call)
 
     def problem(self, shape: Shape, out_dtype: str, variant: str) -> Problem | None:
-        if not Grouping.of(shape.variant):
+        if not Variant.of(shape.variant).group_count:
             return None
         out_dtype = shape.out_dtype or out_dtype if shape.dtype == "int8" else shape.dtype
         return Problem(shape.m, shape.k, shape.n, self.name, shape.dtype, out_dtype, shape.variant)
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
-        routed = {
-            p for p in problems if (grouping := Grouping.of(p.variant)) and grouping.is_routed
-        }
-        return {p: (Goal() if p in routed else _RULEBOOK_GOAL,) for p in problems}
+        return {p: (Goal() if Variant.of(p.variant).experts else _RULEBOOK_GOAL,) for p in problems}
 
     def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
         return [Tile._fields] if plan.family == gather_tiles.KERNEL else []
 
-    def space(self, gpu: Gpu, problem: Problem, workspace_bytes: int) -> Space:
+    def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         """So few tiles suit a shape that all of them are screened."""
         call = self.tuned_call(problem)
-        nvrtc.compile_all([gather_plans.build(call, tile) for tile in _likely(call)], gpu.arch)
+        nvrtc.compile_all(
+            [gather_plans.build(call, tile) for tile in _likely(call)], machine.gpu.arch
+        )
         plans: list[Plan] = [tile.plan for tile in _likely(call)]
         return Space(plans, [], lambda plan: Fit() if plan in plans else None)
 
-    def fit(self, gpu: Gpu, problem: Problem, plan: Plan) -> Fit | None:
-        return Fit() if gather_tiles.tile_of(problem.dtype, plan) else None
+    def fit(self, machine: Machine, call: GatherCall, plan: Plan) -> Fit | None:
+        return Fit() if gather_tiles.tile_of(call.dtype, plan) else None
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> GatherRig:
         return GatherRig(bench, problem, settings, self.tuned_call(problem))
@@ -69,28 +70,30 @@ class GatherGemmScatter(Runnable[GatherCall]):
     def tuned_call(self, problem: Problem) -> GatherCall:
         """A rulebook's table is left for the rig to make."""
         m, k, n = problem.m, problem.k, problem.n
-        if (grouping := Grouping.of(problem.variant)) is None:
+        if not (variant := Variant.of(problem.variant)).group_count:
             raise ArgumentError(f"{self.name} needs groups or experts")
         rules: Table | Routing
-        if grouping.is_routed:
+        if variant.experts:
             top_k = math.gcd(m, _USUAL_TOP_K)
             in_rows, out_rows, rules = m // top_k, m, Routing(top_k, top_k, 1, 4)
         else:
-            in_rows = out_rows = math.ceil(m / groups_per_row(grouping.groups))
+            in_rows = out_rows = math.ceil(m / groups_per_row(variant.groups))
             rules = Table(0, math.ceil(out_rows / TILE_ROWS), 0)
-        strides = k, k if problem.dtype == "int8" else n, n
-        geometry = Geometry(in_rows, k, n, *strides, types=Types(problem.dtype, problem.out_dtype))
-        first = Call(geometry, problem.out_dtype)
-        return GatherCall(first, grouping.groups, m, out_rows, (k * n, n, n), rules)
+        first = Call.dense(problem._replace(m=in_rows))
+        if problem.dtype == "int8":
+            w_scale, x_scale = first.terms
+            first = first._replace(terms=(w_scale._replace(group_stride=n), x_scale))
+        else:
+            first = first._replace(w_stride=n)
+        return GatherCall(first, variant.group_count, m, out_rows, k * n, rules)
 
     def problems(self, call: GatherCall) -> Sequence[Problem]:
-        g = call.first.geometry
-        form = call.dtype, call.out_dtype, str(call.grouping)
-        return [Problem(call.pairs, g.k, g.n, self.name, *form)]
+        return [call.first.problem(self.name)._replace(m=call.pairs, variant=str(call.variant))]
 
-    def default(self, gpu: Gpu, call: GatherCall) -> Plan:
+    def default(self, machine: Machine, call: GatherCall) -> Plan:
         return _likely(call)[0].plan
 
-    def bind(self, gpu: Gpu, call: GatherCall, plan: Plan) -> Bound | None:
+    def bind(self, machine: Machine, call: GatherCall, plan: Plan) -> Bound:
         tile = gather_tiles.tile_of(call.dtype, plan)
-        return gather_plans.bind(gpu, call, tile) if tile else None
+        assert tile, "only a plan that fits is bound"
+        return gather_plans.bind(machine.gpu, call, tile)

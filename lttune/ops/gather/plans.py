@@ -1,27 +1,27 @@
 """A gather-GEMM-scatter call, and its launches of cuda_src/gather/route.cu and gather.cu."""
 
 import math
-import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from lttune.core.forms import Grouping
-from lttune.core.problem import ITEM_BYTES
+from lttune.core.call import Call, Operands
+from lttune.core.dtypes import ITEM_BYTES
+from lttune.core.variant import Variant
 from lttune.cuda.driver import Gpu
-from lttune.cuda.kernels import Kernel
+from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
-from lttune.kernels.call import Addresses, Bound, Call, pack_addresses
+from lttune.kernels.binding import GEMM_OPERAND_COUNT, GEMM_OPERANDS, Bound, gemm_build, gemm_fields
 from lttune.kernels.gather_tiles import Tile
 from lttune.ops.gather.table import Table
 
 ROUTE_BUILD = Build("gather/route")
 _ROUTE_THREADS, _MAX_ROUTE_BLOCKS = 1024, 16
+_LISTS = ("first_steps", "groups", "out_rows", "in_rows")
 _SUMS = {"int8": "int", "float64": "double"}
 
 
 class Routing(NamedTuple):
-    """The layout of the experts that tokens chose. Their address comes seventh in a launch."""
+    """The layout of the experts that tokens chose."""
 
     top_k: int
     token_stride: int
@@ -29,13 +29,12 @@ class Routing(NamedTuple):
     index_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class GatherCall:
+class GatherCall(NamedTuple):
     first: Call  # The first group's weights and terms, on all rows of x.
     groups: int
     pairs: int
     out_rows: int
-    group_strides: tuple[int, int, int]  # Of w, w_scale and the bias, in elements.
+    w_group_stride: int
     rules: Table | Routing
 
     @property
@@ -48,27 +47,29 @@ class GatherCall:
 
     @property
     def out_shape(self) -> tuple[int, int]:
-        return self.out_rows, self.first.geometry.n
+        return self.out_rows, self.first.n
 
     @property
-    def grouping(self) -> Grouping:
-        return Grouping(self.groups, isinstance(self.rules, Routing))
+    def variant(self) -> Variant:
+        is_routed = isinstance(self.rules, Routing)
+        return Variant(experts=self.groups) if is_routed else Variant(groups=self.groups)
 
 
 def build(call: GatherCall, tile: Tile) -> Build:
-    g = call.first.geometry
+    first = call.first
 
     def width(elements: int) -> int:
-        bits = elements * ITEM_BYTES[call.dtype] | g.input_alignment_bytes | 16
+        bits = elements * ITEM_BYTES[call.dtype] | first.input_alignment_bytes | 16
         return bits & -bits
 
-    w_row = g.k if call.dtype == "int8" else g.n
-    return call.first.build(
+    w_row = first.k if call.dtype == "int8" else first.n
+    return gemm_build(
+        call.first,
         "gather/gather",
         in_dtype=call.dtype,
         sum=_SUMS.get(call.dtype, "float"),
-        x_width=width(g.x_stride | g.k),
-        w_width=width(g.w_stride | call.group_strides[0] | w_row),
+        x_width=width(first.x_stride | first.k),
+        w_width=width(first.w_stride | call.w_group_stride | w_row),
         **tile._asdict(),
     )
 
@@ -89,35 +90,43 @@ def _router(
     """Return route(stream, experts, scratch), which gives the addresses of the schedule."""
     tiles = _routed_tiles(call, tile)
     blocks = min(_MAX_ROUTE_BLOCKS, math.ceil(call.pairs / _ROUTE_THREADS))
-    launch = Kernel(gpu, ROUTE_BUILD, _ROUTE_THREADS).launcher(blocks)
-    layout = routing.token_stride, routing.choice_stride, call.pairs, routing.top_k
-    tail = struct.pack("2q6i", *layout, routing.index_bytes, call.groups, tile.tile_m, tiles)
+    sizes = {
+        "slots": call.pairs,
+        "group_count": call.groups,
+        "tile_rows": tile.tile_m,
+        "tiles": tiles,
+    }
+    late = "experts", "first_steps", "groups", "rows"
+    launch = Function(gpu, ROUTE_BUILD, _ROUTE_THREADS).launcher(
+        blocks, late, routing._asdict() | sizes
+    )
 
     def route(stream: int, experts: int, first_steps: int) -> tuple[int, ...]:
         groups = first_steps + 4 * (tiles + 1)
         rows = groups + 4 * tiles
-        launch(stream, struct.pack("4Q", experts, first_steps, groups, rows) + tail)
+        launch(stream, (experts, first_steps, groups, rows))
         return first_steps, groups, rows, rows
 
     return route
 
 
 def bind(gpu: Gpu, call: GatherCall, tile: Tile) -> Bound:
-    rules, g = call.rules, call.first.geometry
+    rules, first = call.rules, call.first
     if isinstance(rules, Routing):
-        tiles, slots_per_row = _routed_tiles(call, tile), call.pairs // g.m
+        tiles, slots_per_row = _routed_tiles(call, tile), call.pairs // first.m
         route = _router(gpu, call, rules, tile)
     else:
         tiles, slots_per_row = rules.tiles, 1
-    kernel = Kernel(
-        gpu, build(call, tile), tile.threads, shared_bytes=tile.shared_bytes(call.dtype)
-    )
-    launch_kernel = kernel.launcher(tiles * math.ceil(g.n / tile.tile_n))
-    packed, pack_tail = call.first.packed(), struct.Struct("4Q4q").pack
+    function = Function(gpu, build(call, tile), tile.threads, tile.shared_bytes(call.dtype))
+    fields = gemm_fields(first) | {
+        "w_group_stride": call.w_group_stride,
+        "slots_per_row": slots_per_row,
+    }
+    blocks = tiles * math.ceil(first.n / tile.tile_n)
+    launch_kernel = function.launcher(blocks, GEMM_OPERANDS + _LISTS, fields)
 
-    def launch(stream: int, addresses: Addresses, scratch: int) -> None:
-        lists = rules.lists if isinstance(rules, Table) else route(stream, addresses[6], scratch)
-        tail = pack_tail(*lists, *call.group_strides, slots_per_row)
-        launch_kernel(stream, pack_addresses(*addresses[:6]) + packed + tail)
+    def launch(stream: int, at: Operands[int], scratch: int) -> None:
+        lists = rules.lists if isinstance(rules, Table) else route(stream, at.rules, scratch)
+        launch_kernel(stream, at[:GEMM_OPERAND_COUNT] + lists)
 
     return Bound(launch, scratch_bytes(call, tile))

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from lttune.cache.entry import Settings
+from lttune.core.call import addresses
+from lttune.core.dtypes import ITEM_BYTES
 from lttune.core.plan import Plan
-from lttune.core.problem import ITEM_BYTES, Problem
+from lttune.core.problem import Problem
 from lttune.cuda.checking import reference
 from lttune.cuda.checking.reference import Product, Reference
 from lttune.cuda.checking.workbench import Workbench
@@ -35,7 +36,7 @@ class GatherRig:
         import numpy
 
         self._bench, self._problem = bench, problem
-        p, in_rows, item_bytes = problem, call.first.geometry.m, ITEM_BYTES[problem.dtype]
+        p, in_rows, item_bytes = problem, call.first.m, ITEM_BYTES[problem.dtype]
         self._y_bytes = call.out_rows * p.n * ITEM_BYTES[p.out_dtype]
         tiles = gather_tiles.tiles(p.dtype).values()
         sizes_bytes = {
@@ -46,14 +47,9 @@ class GatherRig:
             reference.BUFFER: reference.reference_bytes(p, call.out_rows),
         }
         bench.reserve(sizes_bytes)
-        self._y, self._scratch = (bench.buffer(b, sizes_bytes[b]) for b in (OUTPUT, SCRATCH))
-        self._x, self._w = (
-            bench.random_values(b, sizes_bytes[b], p.dtype) for b in (ACTIVATIONS, WEIGHTS)
-        )
-        is_int8 = p.dtype == "int8"
-        self._scales = (
-            bench.random_scales(call.groups * p.n, in_rows, p.dtype) if is_int8 else (0, 0)
-        )
+        out, self._scratch = (bench.buffer(b, sizes_bytes[b]) for b in (OUTPUT, SCRATCH))
+        x, w = (bench.random_values(b, sizes_bytes[b], p.dtype) for b in (ACTIVATIONS, WEIGHTS))
+        self._at = addresses(x=x, w=w, out=out, **bench.random_terms(call.first, call.groups))
 
         random, pair = numpy.random.default_rng(0), numpy.arange(p.m, dtype="int32")
         self._routings, self._experts = 1, 0
@@ -75,31 +71,30 @@ class GatherRig:
 
     def _with_table(self, numpy: Any, call: GatherCall) -> GatherCall:
         lists, *sizes = schedule(numpy, self._gather, self._scatter, self._counts, call.out_rows)
-        return replace(call, rules=Table(self._bench.upload("the rulebook", lists), *sizes))
+        return call._replace(rules=Table(self._bench.upload("the rulebook", lists), *sizes))
 
     def launcher(self, plan: Plan) -> Callable[[int], None]:
         if (tile := gather_tiles.tile_of(self._problem.dtype, plan)) is None:
             raise CudaError(f"{plan} does not fit {self._problem}")
         bound = gather_plans.bind(self._bench.gpu, self._call, tile)
-        stream, operands = self._bench.stream.ptr, (self._x, self._w, self._y, *self._scales, 0)
 
         def launch(turn: int) -> None:
             experts = self._experts + 4 * self._problem.m * (turn % self._routings)
-            bound.launch(stream, (*operands, experts), self._scratch)
+            bound.launch(self._bench.stream.ptr, self._at._replace(rules=experts), self._scratch)
 
         return launch
 
     @cached_property
     def _reference(self) -> Reference:
-        p, (w_scale, x_scale) = self._problem, self._scales
+        p, at = self._problem, self._at
         in_rows = self._bench.upload("gathered rows", self._gather)
         out_rows = self._bench.upload("scattered rows", self._scatter)
         strides = (1, p.k, 1) if p.dtype == "int8" else (p.n, 1, 0)
         products = []
         for group, count in enumerate(self._counts):
-            w = self._w + group * p.k * p.n * ITEM_BYTES[p.dtype]
-            terms = w_scale and w_scale + 4 * group * p.n, x_scale, 0
-            products.append((Product(self._x, w, *terms, in_rows, out_rows, *strides), count))
+            w = at.w + group * p.k * p.n * ITEM_BYTES[p.dtype]
+            terms = at.w_scale and at.w_scale + 4 * group * p.n, at.x_scale, 0
+            products.append(Product(count, at.x, w, *strides, *terms, in_rows, out_rows))
             in_rows, out_rows = in_rows + 4 * count, out_rows + 4 * count
         return Reference(self._bench, p, self._call.out_rows, products)
 
@@ -107,4 +102,4 @@ class GatherRig:
         self._bench.poisoned(OUTPUT, self._y_bytes)
         self.launcher(plan)(0)
         terms = self._problem.k * math.ceil(self._problem.m / self._call.out_rows)
-        return self._reference.matches(self._y, terms)
+        return self._reference.matches(self._at.out, terms)

@@ -7,10 +7,9 @@ from enum import StrEnum
 from typing import Protocol
 
 from lttune.cache.entry import Origin
-from lttune.core.plan import Plan
+from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem
-from lttune.cuda.lt.matmul import Fit
-from lttune.kernels.space import Space
+from lttune.core.space import Space
 
 
 class Stage(StrEnum):

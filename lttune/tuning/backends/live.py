@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lttune.cache.entry import Origin, Settings, Source
-from lttune.core.plan import Plan
+from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem
+from lttune.core.space import Space
 from lttune.cuda import driver
 from lttune.cuda.checking.timer import Burst, Recording, Timer
 from lttune.cuda.checking.workbench import Workbench
-from lttune.cuda.lt import cublaslt
-from lttune.cuda.lt.matmul import Fit
+from lttune.cuda.machine import machine_of
 from lttune.errors import CudaError
-from lttune.kernels.space import Space
 from lttune.ops import operation_of
 from lttune.ops.operation import Rig, Tunable
 from lttune.tuning.backends.backend import Failure, Launches
@@ -71,7 +70,8 @@ class LiveBackend:
         self, settings: Settings, operations: Callable[[Problem], Tunable] = operation_of
     ) -> None:
         self.gpu, self._settings, self._operations = driver.current_gpu(), settings, operations
-        self.origin = Origin(Source.MEASURED, self.gpu.name, cublaslt.version(), settings)
+        self._machine = machine_of(self.gpu)
+        self.origin = Origin(Source.MEASURED, self.gpu.name, self._machine.cublaslt, settings)
         with self.gpu.active():
             self.bench = Workbench(self.gpu)
             self.timer = Timer(self.bench)
@@ -81,7 +81,7 @@ class LiveBackend:
         operation, settings = self._operations(problem), self._settings
         with self.gpu.active():
             try:
-                space = operation.space(self.gpu, problem, settings.workspace_limit_bytes)
+                space = operation.space(self._machine, problem, settings.workspace_limit_bytes)
                 rig = operation.rig(self.bench, problem, settings)
                 self.timer.reset()
                 yield LiveTrack(space, rig, self.timer, cold=not settings.warm)
@@ -89,4 +89,5 @@ class LiveBackend:
                 raise CudaError(f"while tuning {problem}: {error}") from error
 
     def fit(self, problem: Problem, plan: Plan) -> Fit | None:
-        return self._operations(problem).fit(self.gpu, problem, plan)
+        operation = operation_of(problem)
+        return operation.fit(self._machine, operation.tuned_call(problem), plan)

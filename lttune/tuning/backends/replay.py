@@ -12,12 +12,12 @@ from functools import cache
 from pathlib import Path
 
 from lttune.cache.entry import Origin, Settings, Source
-from lttune.core.plan import KernelPlan, LtPlan, Plan
-from lttune.core.problem import ITEM_BYTES, Problem, checked_size
+from lttune.core.dtypes import ITEM_BYTES
+from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
+from lttune.core.problem import Problem, checked_size
+from lttune.core.space import Axis, Family, Space
 from lttune.core.table import Table, open_table, real_number, whole_number
-from lttune.cuda.lt.matmul import Fit
 from lttune.errors import FileError
-from lttune.kernels.space import Axis, Family, Space
 from lttune.ops import NAMES, OPERATIONS, operation_of
 from lttune.tuning.backends.backend import Failure, Launches, Stage
 from lttune.tuning.backends.trials import (

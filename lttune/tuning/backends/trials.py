@@ -10,9 +10,8 @@ from pathlib import Path
 from lttune.cache.columns import Cell
 from lttune.cache.entry import Origin
 from lttune.cache.writing import append_bytes, check_writable, csv_text, has_content, locked
-from lttune.core.plan import LtPlan, Plan
+from lttune.core.plan import Fit, LtPlan, Plan
 from lttune.core.problem import Problem
-from lttune.cuda.lt.matmul import Fit
 from lttune.errors import FileError, file_errors
 from lttune.tuning.backends.backend import Backend, Failure, Launches, Stage, Track
 

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from lttune.core.plan import Plan
-from lttune.kernels.space import Feature, Space
+from lttune.core.space import Feature, Space
 from lttune.ops.operation import Goal
 from lttune.tuning.backends.backend import Launches
 from lttune.tuning.search.screening import Screening

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem
-from lttune.kernels.space import Feature
+from lttune.core.space import Feature
 
 # Enough to hold all layers at the last few values of M. Keeping all would make a sweep quadratic.
 REMEMBERED = 256

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from lttune.cache.columns import timestamp
 from lttune.cache.entry import Entry
-from lttune.core.plan import Plan
+from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem
-from lttune.cuda.lt.matmul import Fit
 from lttune.errors import CacheWarning, TuningError
 from lttune.ops.operation import Goal
 from lttune.tuning.backends.backend import Backend, Failure

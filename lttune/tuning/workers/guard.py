@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from lttune.core.plan import Plan
+from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem
-from lttune.cuda.lt.matmul import Fit
 from lttune.tuning.backends.backend import Backend, Failure, Launches, Track
 
 

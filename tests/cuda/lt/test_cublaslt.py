@@ -5,14 +5,15 @@ from ctypes import byref, c_int64, c_size_t, sizeof
 import pytest
 
 import lttune
+from lttune.core.call import Call
 from lttune.cuda.libraries import load_library
 from lttune.cuda.lt import cublaslt
 from lttune.cuda.lt.cublaslt import DataType, DescAttribute, Status
-from lttune.cuda.lt.matmul import Descriptors, Geometry
+from lttune.cuda.lt.matmul import Descriptors
 from lttune.errors import CudaError, SetupError
 from tests.cuda.headers import constants
 
-GEOMETRY = Geometry(m=3, k=64, n=40, x_stride=80, w_stride=96, y_stride=48)
+CALL = Call(m=3, k=64, n=40, x_stride=80, w_stride=96, out_stride=48)
 
 
 def attribute(kind, descriptor, name):
@@ -24,7 +25,7 @@ def attribute(kind, descriptor, name):
 
 
 def test_layouts_are_the_column_major_transposes():
-    descriptors = Descriptors(GEOMETRY)
+    descriptors = Descriptors(CALL)
     layouts = [
         [
             attribute("cublasLtMatrixLayout", layout, f"CUBLASLT_MATRIX_LAYOUT_{name}")
@@ -46,23 +47,23 @@ def test_layouts_are_the_column_major_transposes():
     ],
 )
 def test_the_operation_transposes_the_weights_and_sums_in_int32(name, expected):
-    descriptors = Descriptors(GEOMETRY)
+    descriptors = Descriptors(CALL)
     found = attribute("cublasLtMatmulDesc", descriptors.all[0], f"CUBLASLT_MATMUL_DESC_{name}")
     assert found == constants()[expected]
 
 
 def test_a_bad_status_names_the_call_and_the_problem(monkeypatch):
-    descriptors, function = Descriptors(GEOMETRY), "cublasLtMatmulDescSetAttribute"
+    descriptors, function = Descriptors(CALL), "cublasLtMatmulDescSetAttribute"
     wrong_size = descriptors.all[0], DescAttribute.TRANSA, byref(c_int64()), 1
     message = f"^{function} failed for M=3 K=64 N=40: CUBLAS_STATUS_INVALID_VALUE$"
     with pytest.raises(lttune.Error, match=message):
-        cublaslt.call(function, *wrong_size, about=GEOMETRY)
+        cublaslt.call(function, *wrong_size, about=CALL)
 
     # An attempt takes a refusal for an answer, but no other status.
-    assert cublaslt.attempt(function, *wrong_size, about=GEOMETRY) is False
+    assert cublaslt.attempt(function, *wrong_size, about=CALL) is False
     monkeypatch.setattr(cublaslt, "REFUSALS", {Status.NOT_SUPPORTED})
     with pytest.raises(CudaError, match=message):
-        cublaslt.attempt(function, *wrong_size, about=GEOMETRY)
+        cublaslt.attempt(function, *wrong_size, about=CALL)
 
 
 @pytest.mark.parametrize("status", Status, ids=lambda status: status.name)

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 import pytest
 
 from lttune.cache.entry import Origin
+from lttune.core.plan import Fit
 from lttune.core.problem import Problem
-from lttune.cuda.lt.matmul import Fit
-from lttune.kernels.space import Axis, Family, Space
+from lttune.core.space import Axis, Family, Space
 from lttune.ops.operation import Goal
 from lttune.tuning.search import race
 from lttune.tuning.search.experience import Experience, Lesson

@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from lttune.core.plan import Plan
-from lttune.cuda.lt.matmul import Fit
+from lttune.core.plan import Fit, Plan
 
 # One value of one axis of one family.
 Feature = tuple[str, tuple[str, ...], tuple[int, ...]]

@@ -1,0 +1,136 @@
+"""Loading a compiled kernel, and launching it.
+
+The launch alone goes through ctypes, with its argument as ready-made bytes. That takes half the
+host time of a CuPy call, and allows clusters and dependent launch.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref, c_char_p, c_void_p, string_at
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from lttune.cuda import driver, nvrtc, structs
+from lttune.cuda.driver import Gpu
+from lttune.cuda.libraries import bindings, load_driver
+from lttune.cuda.nvrtc import Build
+
+FIRST_ARCH_WITH_CLUSTERS = 90
+_TENSOR_MAP_BYTES = 128
+
+
+@cache
+def _module(gpu: Gpu, build: Build) -> Any:
+    return driver.call("cuModuleLoadData", nvrtc.cubin(build, gpu.arch), about=build)
+
+
+@cache
+def load(gpu: Gpu, build: Build, name: str) -> int:
+    """The driver's handle of a kernel, which may then use all the shared memory there is."""
+    known = bindings("driver").CUfunction_attribute
+    with gpu.preparing():
+        loaded = driver.call("cuModuleGetFunction", _module(gpu, build), name.encode(), about=build)
+        static = driver.call(
+            "cuFuncGetAttribute", known.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, loaded
+        )
+        limit = known.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes - static
+        driver.call("cuFuncSetAttribute", loaded, *limit)
+    return int(loaded)
+
+
+@cache
+def attributes(gpu: Gpu, dependent: bool, cluster: int | None = None) -> list[Any]:
+    api, found = bindings("driver"), []
+    if cluster:
+        found.append(size := api.CUlaunchAttribute())
+        size.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = cluster, 1, 1
+    if dependent and gpu.arch >= FIRST_ARCH_WITH_CLUSTERS:
+        found.append(early := api.CUlaunchAttribute())
+        early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    return found
+
+
+def launch_config(sizes: Sequence[int], stream: int, listed: list[Any]) -> Any:
+    """`sizes` are three of the grid, three of the block, and the bytes of shared memory."""
+    config = bindings("driver").CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = sizes[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = sizes[3:]
+    config.hStream, config.attrs, config.numAttrs = stream, listed, len(listed)
+    return config
+
+
+class Function(NamedTuple):
+    """A kernel of cuda_src/ with its block size, dynamic shared memory and cluster size.
+
+    A `dependent` kernel may start before the one ahead of it has ended, so it must call
+    wait_for_previous_kernel. `name` defaults to that of the source file.
+    """
+
+    gpu: Gpu
+    build: Build
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    dependent: bool = False
+    name: str = ""
+
+    def launcher(
+        self, blocks: int, late: tuple[str, ...], fixed: Mapping[str, Any]
+    ) -> Callable[[int, Sequence[Any]], None]:
+        """Return launch(stream, values of the `late` fields). Threads may share it."""
+        name = self.name or self.build.name
+        pack = structs.packer(f"{self.build.source}.cu", name, late, fixed)
+        handle = c_void_p(load(self.gpu, self.build, name))
+        launch_kernel = load_driver().cuLaunchKernelEx
+        last = -1, None, None  # A stream, its config and the config's address.
+
+        def launch(stream: int, values: Sequence[Any]) -> None:
+            nonlocal last
+            if (ready := last)[0] != stream:
+                ready = last = _config(self, blocks, stream)
+            if status := launch_kernel(ready[2], handle, byref(c_char_p(pack(values))), None):
+                raise driver.failure("cuLaunchKernelEx", status, self.build)
+
+        return launch
+
+
+@lru_cache(maxsize=4096)
+def _config(function: Function, blocks: int, stream: int) -> tuple[int, Any, Any]:
+    cluster = function.cluster if function.cluster > 1 else None
+    sizes = blocks, 1, 1, function.threads, 1, 1, function.shared_bytes
+    config = launch_config(sizes, stream, attributes(function.gpu, function.dependent, cluster))
+    return stream, config, c_void_p(config.getPtr())
+
+
+@cache
+def resident_clusters(function: Function) -> int:
+    """How many clusters the GPU runs at once. They cannot span its groups of SMs."""
+    gpu, build, threads, shared_bytes, cluster, *_ = function
+    sizes = cluster, 1, 1, threads, 1, 1, shared_bytes
+    config = launch_config(sizes, 0, attributes(gpu, False, cluster))
+    with gpu.preparing():
+        handle = load(gpu, build, build.name)
+        return int(driver.call("cuOccupancyMaxActiveClusters", handle, config, about=build))
+
+
+@lru_cache(maxsize=4096)
+def tensor_map(address: int, rows: int, row_bytes: int, stride_bytes: int, box_rows: int) -> bytes:
+    """Describe an int8 matrix to TMA, in swizzled boxes of `box_rows` by 128 bytes."""
+    api = bindings("driver")
+    encoded = driver.call(
+        "cuTensorMapEncodeTiled",
+        api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2,
+        address,
+        [api.cuuint64_t(row_bytes), api.cuuint64_t(rows)],
+        [api.cuuint64_t(stride_bytes)],
+        [api.cuuint32_t(128), api.cuuint32_t(box_rows)],
+        [api.cuuint32_t(1)] * 2,
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        about=f"{rows} rows of {row_bytes} bytes",
+    )
+    return string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)

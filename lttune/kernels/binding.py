@@ -1,0 +1,64 @@
+"""From a call to what its kernels are built and launched with."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lttune.core.call import TERMS, Call, Operands, TermLayout
+from lttune.core.dtypes import DTYPE_NUMBERS, ITEM_BYTES
+from lttune.cuda.functions import Function
+from lttune.cuda.nvrtc import Build
+
+# The fields of the struct Gemm that a launch fills in: the first of its Operands.
+GEMM_OPERANDS = ("x", "w", "out", *(f"{name}.data" for name in TERMS))
+GEMM_OPERAND_COUNT = len(GEMM_OPERANDS)
+_SIZES = ("m", "k", "n", "x_stride", "w_stride", "out_stride", "constant_weights")
+
+
+class Bound(NamedTuple):
+    """A plan made ready for one call. Scratch memory is lent to each launch, never kept."""
+
+    launch: Callable[[int, Any, int], None]  # Stream, operands and scratch.
+    scratch_bytes: int = 0
+
+
+def aligned(size_bytes: int) -> int:
+    """Parts of scratch memory start on 256 bytes, as cuBLASLt's workspace must."""
+    return size_bytes + -size_bytes % 256
+
+
+def gemm_build(call: Call, source: str, **macros: int | str) -> Build:
+    """A kernel that writes this call's output."""
+    row_bytes = (call.out_stride | call.n) * ITEM_BYTES[call.out_dtype]
+    macros |= {f"has_{term.name}": 1 for term in call.terms if TERMS[term.name].is_optional_code}
+    is_whole = not (call.out_alignment_bytes | row_bytes) % 16
+    return Build.of(source, out_dtype=call.out_dtype, whole_vectors=int(is_whole), **macros)
+
+
+@lru_cache(maxsize=256)
+def _term_fields(terms: tuple[TermLayout, ...]) -> dict[str, int]:
+    fields = {}
+    for name, term in (
+        {name: TermLayout(name) for name in TERMS} | {t.name: t for t in terms}
+    ).items():
+        fields[f"{name}.stride"], fields[f"{name}.group_stride"] = term.stride, term.group_stride
+        fields[f"{name}.is_number"], fields[f"{name}.dtype"] = (
+            term.is_number,
+            DTYPE_NUMBERS[term.dtype],
+        )
+    return fields
+
+
+def gemm_fields(call: Call) -> dict[str, int]:
+    """The other fields of the struct Gemm."""
+    return _term_fields(call.terms) | {name: getattr(call, name) for name in _SIZES}
+
+
+def bind_gemm(function: Function, blocks: int, call: Call) -> Bound:
+    """Bind a kernel whose argument is the struct Gemm."""
+    launch_kernel = function.launcher(blocks, GEMM_OPERANDS, gemm_fields(call))
+
+    def launch(stream: int, at: Operands[int], _scratch: int) -> None:
+        launch_kernel(stream, at[:GEMM_OPERAND_COUNT])
+
+    return Bound(launch)

@@ -1,0 +1,80 @@
+"""GPUs on paper. All of lttune runs on them, NVRTC included, up to the calls into the driver.
+
+PyTorch's CPU tensors stand for arrays on GPU 0, and a launch is noted down instead of run.
+"""
+
+import ctypes
+import dataclasses
+import struct
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from lttune.cuda import arrays, driver, functions, nvrtc, structs
+from lttune.cuda.driver import Gpu
+from lttune.cuda.libraries import bindings
+
+KIB, MIB = 2**10, 2**20
+A100 = Gpu(0, "A100", 80, 108, 40 * MIB, 163 * KIB)
+L4 = Gpu(0, "L4", 89, 58, 48 * MIB, 99 * KIB)
+H100 = Gpu(0, "NVIDIA H100 80GB HBM3", 90, 132, 50 * MIB, 227 * KIB)
+RTX_5090 = Gpu(0, "RTX 5090", 120, 170, 96 * MIB, 99 * KIB)
+GPUS = [A100, L4, H100, RTX_5090]
+
+
+class DryGpu:
+    """`launches` have a build, a name, the launch's sizes, and `fields` by their paths."""
+
+    def __init__(self, monkeypatch, gpu=H100, compiles=False):
+        self.gpu, self.launches, self._loaded = dataclasses.replace(gpu), [], []
+        self._compiles = compiles
+        library = SimpleNamespace(cuLaunchKernelEx=self._launch)
+        for owner, name, value in [
+            (driver, "get_gpu", lambda _: self.gpu),
+            (driver, "current_gpu", lambda: self.gpu),
+            (driver, "primary_context", lambda _: 1),
+            (driver, "current_context", lambda: 1),
+            (Gpu, "active", lambda _: nullcontext()),
+            (Gpu, "preparing", lambda _: nullcontext()),
+            (functions, "load", self._load),
+            (functions, "load_driver", lambda: library),
+            (functions, "resident_clusters", lambda f: f.gpu.sm_count // f.cluster),
+            (functions, "tensor_map", lambda *box: struct.pack("5q88x", *box)),
+        ]:
+            monkeypatch.setattr(owner, name, value)
+
+    def use_cpu_tensors(self, monkeypatch, torch):
+        def empty(shape, dtype):
+            return torch.empty(shape, dtype=dtype)
+
+        kind = dataclasses.replace(
+            arrays.kind_of(torch.Tensor),
+            layout=lambda a: (a.shape, a.stride(), a.dtype, 0),
+            stream=lambda _: 0,
+            empty=empty,
+            scratch=lambda size: (owner := empty(size, torch.uint8), owner.data_ptr()),
+        )
+        monkeypatch.setattr(arrays, "kind_of", lambda _: kind)
+
+    def _load(self, gpu, build, name):
+        if self._compiles:
+            assert name.encode() in nvrtc.cubin(build, gpu.arch)
+        self._loaded.append((build, name))
+        return len(self._loaded)
+
+    def _launch(self, config, handle, parameters, _extra):
+        (build, name), config = self._loaded[handle.value - 1], _config_at(config.value)
+        _, layout = structs.argument_of(f"{build.source}.cu", name)
+        argument = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0]
+        packed = ctypes.string_at(argument, layout.size_bytes)
+        fields = {
+            f.path[1:].removeprefix("gemm."): struct.unpack_from(f.code, packed, f.offset)[0]
+            for f in layout.fields
+        }
+        sizes = {"blocks": config.gridDimX, "threads": config.blockDimX}
+        sizes["shared_bytes"] = config.sharedMemBytes
+        self.launches.append(SimpleNamespace(build=build, name=name, fields=fields, **sizes))
+        return 0
+
+
+def _config_at(address):
+    return bindings("driver").CUlaunchConfig(_ptr=address)

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.dry_gpu import DryGpu
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def dry(monkeypatch, torch):
+    gpu = DryGpu(monkeypatch)
+    gpu.use_cpu_tensors(monkeypatch, torch)
+    return gpu

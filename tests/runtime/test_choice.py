@@ -1,0 +1,76 @@
+"""The policy, as a table. It is given a machine, and touches no GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from lttune.cache.entry import Entry, Origin, Role, Source
+from lttune.cache.lookup import Cache
+from lttune.core.call import Call
+from lttune.core.plan import Fit, KernelPlan, LtPlan
+from lttune.core.problem import Problem
+from lttune.cuda.machine import Machine
+from lttune.ops import operation_of
+from lttune.runtime.choice import choose
+from tests.dry_gpu import A100, H100
+
+PICK, TUNED, REFUSED = LtPlan(21), LtPlan(39), LtPlan(9999)
+TILE = {"tile_m": 256, "tile_n": 128, "tile_k": 128, "groups": 2, "swapped": 0, "pingpong": 0}
+REST = {"cluster_m": 2, "cluster_n": 1, "split_k": 1, "pipeline_kib": 221, "band": 4}
+WIDE = KernelPlan.of("hopper", **TILE, **REST)
+DEQUANT, GEMM = ("gemm_dequant", "int8", "bfloat16"), ("gemm", "int8", "int32")
+BF16 = "gemm", "bfloat16", "bfloat16"
+
+
+class Answers(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
+ANSWERS = Answers(heuristic=lambda *_: [PICK], fit=lambda plan: None if plan == REFUSED else Fit())
+
+
+def row(m, form, plan, speedup=None, role=Role.BEST, gpu=H100):
+    origin = Origin(Source.MEASURED, gpu.name, "13.1.0") if gpu else Origin()
+    return Entry(Problem(m, 14336, 4096, *form), plan, 1.0, 0, role, origin, "", speedup)
+
+
+def chosen(m, form, rows, gpu=H100, **more):
+    problem, machine = Problem(m, 14336, 4096, *form), Machine(gpu, "13.1.0", lambda _: ANSWERS)
+    cache = None if rows is None else Cache(rows)
+    return choose(operation_of(problem), Call.dense(problem), cache, machine, **more)
+
+
+@pytest.mark.parametrize(
+    ("m", "form", "rows", "plan", "reason"),
+    [
+        (1, DEQUANT, None, "decode", "no cache is in use"),
+        (64, DEQUANT, [], "hopper", "no row for this K and N"),
+        (64, GEMM, None, PICK, "no cache is in use"),
+        (50, GEMM, [row(32, GEMM, PICK), row(64, GEMM, TUNED)], TUNED, "tuned at M=64"),
+        (128, GEMM, [row(64, GEMM, TUNED)], TUNED, "tuned at M=64"),
+        (129, GEMM, [row(64, GEMM, TUNED)], PICK, "only up to M=64"),
+        (64, GEMM, [row(64, GEMM, REFUSED)], PICK, "does not fit"),
+        (64, DEQUANT, [row(64, DEQUANT, KernelPlan.of("gone"))], "hopper", "does not fit"),
+        (64, DEQUANT, [row(64, DEQUANT, TUNED)], TUNED, "tuned at M=64"),
+        (64, (*DEQUANT[:2], "float16"), [row(64, DEQUANT, TUNED)], TUNED, "tuned at M=64"),
+        (64, (*BF16, "bias"), [row(64, (*BF16, "bias"), TUNED)], TUNED, "tuned at M=64"),
+        (64, (*BF16, "bias"), [row(64, BF16, TUNED)], PICK, "output dtype and variant"),
+        # A tile is passed over where its last wave wastes more than it gained.
+        (2048, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], WIDE, "tuned at M=2048"),
+        (1900, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], WIDE, "tuned at M=2048"),
+        (1100, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], "hopper", "SMs idle"),
+        (1500, DEQUANT, [row(2048, DEQUANT, WIDE, 1.01)], "hopper", "SMs idle"),
+        (1500, DEQUANT, [row(2048, DEQUANT, WIDE, 1.3)], WIDE, "tuned at M=2048"),
+        (1100, DEQUANT, [row(2048, DEQUANT, WIDE)], WIDE, "tuned at M=2048"),
+    ],
+)
+def test_on_hopper(m, form, rows, plan, reason):
+    choice = chosen(m, form, rows)
+    assert plan in (choice.plan, choice.plan.family)
+    assert reason in choice.reason
+    assert choice.cached == reason.startswith("tuned")
+
+
+def test_a_kernel_of_another_architecture_does_not_fit():
+    choice = chosen(2048, DEQUANT, [row(2048, DEQUANT, WIDE, gpu=None)], A100)
+    assert (choice.plan.family, choice.cached) == ("ampere", False)
