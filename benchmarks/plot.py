@@ -1,6 +1,6 @@
 """Plot the speed-ups of benchmarks.fused against M. Needs matplotlib, and no GPU.
 
-python -m benchmarks.plot docs/fused.csv docs/fused.png
+python -m benchmarks.plot docs/reference/fused.csv docs/reference/fused.png
 """
 
 import statistics
