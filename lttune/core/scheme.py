@@ -1,0 +1,21 @@
+"""How activations become int8."""
+
+from typing import NamedTuple
+
+# `rotate` mixes each run of this many inputs. Those after the last whole run stay as they are.
+ROTATION_BLOCK = 64
+# int8 rows that start on a multiple of this many bytes run on the fast kernels without a copy.
+ROW_BYTES = 16
+
+
+class Scheme(NamedTuple):
+    """The default is dynamic, symmetric, and with a scale for each token."""
+
+    static: bool = False  # The scale and the zero point are given, and not found from the values.
+    per_tensor: bool = False  # A dynamic range is that of all tokens together.
+    asymmetric: bool = False
+    rotate: bool = False
+
+
+def padded_length(k: int) -> int:
+    return k + -k % ROW_BYTES
