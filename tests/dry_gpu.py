@@ -9,11 +9,14 @@ import struct
 from contextlib import nullcontext
 from types import SimpleNamespace
 
-from lttune.cuda import arrays, driver, functions, nvrtc, structs
+from lttune.cuda import arrays, compiling, driver, functions, structs
 from lttune.cuda.driver import Gpu
 from lttune.cuda.libraries import bindings
 
 KIB, MIB = 2**10, 2**20
+T4 = Gpu(0, "T4", 75, 40, 4 * MIB, 64 * KIB)
+RTX_3090 = Gpu(0, "RTX 3090", 86, 82, 6 * MIB, 99 * KIB)
+B200 = Gpu(0, "B200", 100, 148, 126 * MIB, 227 * KIB)
 A100 = Gpu(0, "A100", 80, 108, 40 * MIB, 163 * KIB)
 L4 = Gpu(0, "L4", 89, 58, 48 * MIB, 99 * KIB)
 H100 = Gpu(0, "NVIDIA H100 80GB HBM3", 90, 132, 50 * MIB, 227 * KIB)
@@ -57,12 +60,12 @@ class DryGpu:
 
     def _load(self, gpu, build, name):
         if self._compiles:
-            assert name.encode() in nvrtc.cubin(build, gpu.arch)
+            assert name.encode() in compiling.cubin(gpu, build)
         self._loaded.append((build, name))
         return len(self._loaded)
 
-    def _launch(self, config, handle, parameters, _extra):
-        (build, name), config = self._loaded[handle.value - 1], _config_at(config.value)
+    def _launch(self, packed_config, handle, parameters, _extra):
+        (build, name), config = self._loaded[handle.value - 1], _config_at(packed_config)
         _, layout = structs.argument_of(f"{build.source}.cu", name)
         argument = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_void_p))[0]
         packed = ctypes.string_at(argument, layout.size_bytes)
@@ -72,9 +75,11 @@ class DryGpu:
         }
         sizes = {"blocks": config.gridDimX, "threads": config.blockDimX}
         sizes["shared_bytes"] = config.sharedMemBytes
+        sizes["stream"], sizes["attributes"] = int(config.hStream), config.numAttrs
         self.launches.append(SimpleNamespace(build=build, name=name, fields=fields, **sizes))
         return 0
 
 
-def _config_at(address):
-    return bindings("driver").CUlaunchConfig(_ptr=address)
+def _config_at(packed):
+    """The bindings read it, so a wrong layout would show."""
+    return bindings("driver").CUlaunchConfig(_ptr=ctypes.cast(packed, ctypes.c_void_p).value)

@@ -66,7 +66,7 @@ def test_the_wheel_works_outside_the_checkout(installed, tmp_path):
         return python(*arguments, cwd=tmp_path, package=installed)
 
     compile_one = (
-        "from lttune.cuda import nvrtc; nvrtc.cubin(nvrtc.Build('checking/bench'), 80); "
+        "from lttune.cuda import nvrtc; nvrtc.compile_build(nvrtc.Build('checking/bench'), 80); "
         "print(nvrtc.data_folder('cuda_src'))"
     )
     assert Path(run("-c", compile_one).strip()) == installed / "lttune" / "cuda_src"

@@ -1,17 +1,22 @@
 """Checked calls to the CUDA driver, and the GPUs that it reports."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from lttune.cuda.libraries import bindings, load_driver
 from lttune.errors import CudaError, SetupError
 
-# Our kernels need cp.async and the int8 mma.sync of this generation.
-OLDEST_ARCH = 80
+# The first with int8 tensor cores. It runs cuBLASLt's algorithms.
+OLDEST_ARCH = 75
+# Our fused kernels need cp.async and the int8 mma.sync of this generation.
+FIRST_ARCH_WITH_FUSED_KERNELS = 80
+# What LTTUNE_ARCH may name, and the most shared memory that a block gets there.
+_STAND_IN_SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
 
 
 def failure(function: str, status: int, about: object = None) -> CudaError:
@@ -44,6 +49,7 @@ class Gpu:
     sm_count: int
     l2_bytes: int
     shared_bytes: int  # The most that one block can have.
+    real_arch: int | None = None  # Set where LTTUNE_ARCH makes it pass for an older one.
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -58,7 +64,7 @@ class Gpu:
     def preparing(self) -> Iterator[None]:
         """Like `active`, and loading kernels or libraries does not break a graph being captured."""
         with self.active():
-            # The bindings offer no way to pass a mode to this function.
+            # Not every release of the bindings can pass a mode to this function.
             exchange = load_driver().cuThreadExchangeStreamCaptureMode
             relaxed = bindings("driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             mode = ctypes.byref(ctypes.c_int(int(relaxed)))
@@ -97,7 +103,20 @@ def get_gpu(index: int) -> Gpu:
     )
     if gpu.arch < OLDEST_ARCH:
         raise SetupError(f"{gpu.name} is sm_{gpu.arch}; lttune needs sm_{OLDEST_ARCH} or later")
-    return gpu
+    return passing_for(gpu, asked) if (asked := os.environ.get("LTTUNE_ARCH")) else gpu
+
+
+def passing_for(gpu: Gpu, asked: str) -> Gpu:
+    """It gets another name too, so that its rows in a cache never pass for the real one's."""
+    choices = {f"sm_{arch}": arch for arch in _STAND_IN_SHARED_KIB if arch < gpu.arch}
+    choices[f"sm_{gpu.arch}"] = gpu.arch
+    if (arch := choices.get(asked.strip().lower())) is None:
+        raise SetupError(f"LTTUNE_ARCH must be {' or '.join(choices)} on {gpu.name}, not {asked!r}")
+    if arch == gpu.arch:
+        return gpu
+    name = f"{gpu.name} as sm_{arch}"
+    shared_bytes = min(gpu.shared_bytes, 1024 * _STAND_IN_SHARED_KIB[arch])
+    return replace(gpu, name=name, arch=arch, shared_bytes=shared_bytes, real_arch=gpu.arch)
 
 
 def current_gpu() -> Gpu:
@@ -115,3 +134,7 @@ def primary_context(index: int) -> int:
 def current_context() -> int:
     """0 if this thread has none. Every launch asks, so this goes straight to the bindings."""
     return int(bindings("driver").cuCtxGetCurrent()[1] or 0)
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(call("cuStreamIsCapturing", stream))

@@ -4,23 +4,26 @@ The launch alone goes through ctypes, with its argument as ready-made bytes. Tha
 host time of a CuPy call, and allows clusters and dependent launch.
 """
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_char_p, c_void_p, string_at
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from lttune.cuda import driver, nvrtc, structs
+from lttune.cuda import compiling, driver, structs
 from lttune.cuda.driver import Gpu
 from lttune.cuda.libraries import bindings, load_driver
 from lttune.cuda.nvrtc import Build
 
 FIRST_ARCH_WITH_CLUSTERS = 90
 _TENSOR_MAP_BYTES = 128
+# A CUlaunchConfig, of which a launch sets the count of blocks and the stream.
+_CONFIG = struct.Struct("I28sP16s")
 
 
 @cache
 def _module(gpu: Gpu, build: Build) -> Any:
-    return driver.call("cuModuleLoadData", nvrtc.cubin(build, gpu.arch), about=build)
+    return driver.call("cuModuleLoadData", compiling.cubin(gpu, build), about=build)
 
 
 @cache
@@ -75,32 +78,55 @@ class Function(NamedTuple):
     dependent: bool = False
     name: str = ""
 
-    def launcher(
-        self, blocks: int, late: tuple[str, ...], fixed: Mapping[str, Any]
-    ) -> Callable[[int, Sequence[Any]], None]:
-        """Return launch(stream, values of the `late` fields). Threads may share it."""
+    def launcher(self, blocks: int, late: tuple[str, ...], fixed: Mapping[str, Any]) -> "Launcher":
+        """`late` names the fields of the kernel's struct that each launch gives."""
         name = self.name or self.build.name
-        pack = structs.packer(f"{self.build.source}.cu", name, late, fixed)
-        handle = c_void_p(load(self.gpu, self.build, name))
-        launch_kernel = load_driver().cuLaunchKernelEx
-        last = -1, None, None  # A stream, its config and the config's address.
-
-        def launch(stream: int, values: Sequence[Any]) -> None:
-            nonlocal last
-            if (ready := last)[0] != stream:
-                ready = last = _config(self, blocks, stream)
-            if status := launch_kernel(ready[2], handle, byref(c_char_p(pack(values))), None):
-                raise driver.failure("cuLaunchKernelEx", status, self.build)
-
-        return launch
+        template = structs.template(f"{self.build.source}.cu", name, late, fixed)
+        return Launcher(_loaded(self), blocks, *template)
 
 
-@lru_cache(maxsize=4096)
-def _config(function: Function, blocks: int, stream: int) -> tuple[int, Any, Any]:
-    cluster = function.cluster if function.cluster > 1 else None
-    sizes = blocks, 1, 1, function.threads, 1, 1, function.shared_bytes
-    config = launch_config(sizes, stream, attributes(function.gpu, function.dependent, cluster))
-    return stream, config, c_void_p(config.getPtr())
+class _Loaded(NamedTuple):
+    launch_kernel: Callable[..., int]
+    handle: c_void_p
+    sizes: bytes  # These two are the rest of _CONFIG.
+    attributes: bytes
+    config: Any  # It owns the memory that `attributes` points to.
+    build: Build
+
+
+@cache
+def _loaded(function: Function) -> _Loaded:
+    gpu, build, threads, shared_bytes, cluster, dependent, name = function
+    listed = attributes(gpu, dependent, cluster if cluster > 1 else None)
+    config = launch_config((1, 1, 1, threads, 1, 1, shared_bytes), 0, listed)
+    _, sizes, _, rest = _CONFIG.unpack(string_at(config.getPtr(), _CONFIG.size))
+    handle = c_void_p(load(gpu, build, name or build.name))
+    return _Loaded(load_driver().cuLaunchKernelEx, handle, sizes, rest, config, build)
+
+
+class Launcher:
+    """Threads may share one.
+
+    A server holds thousands. Each is a single object, as many more would set off Python's full
+    garbage collection, which stops the process for a good part of a second.
+    """
+
+    __slots__ = ("_blocks", "_format", "_loaded", "_pieces")
+
+    def __init__(
+        self, loaded: _Loaded, blocks: int, whole: struct.Struct, pieces: tuple[Any, ...]
+    ) -> None:
+        self._loaded, self._blocks, self._format, self._pieces = loaded, blocks, whole, pieces
+
+    def __call__(self, stream: int, late: Sequence[Any]) -> None:
+        launch_kernel, handle, sizes, listed, _, build = self._loaded
+        pieces = [*self._pieces]
+        pieces[1::2] = late
+        config = _CONFIG.pack(self._blocks, sizes, stream, listed)
+        if status := launch_kernel(
+            config, handle, byref(c_char_p(self._format.pack(*pieces))), None
+        ):
+            raise driver.failure("cuLaunchKernelEx", status, build)
 
 
 @cache

@@ -1,19 +1,16 @@
-"""Compiling cuda_src/ with NVRTC, once. Needs no GPU."""
+"""Compiling cuda_src/ with NVRTC. Needs no GPU."""
 
 import hashlib
 import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
-from platformdirs import user_cache_path
-
 from lttune.core.resources import data_folder
-from lttune.cuda.libraries import bindings, cuda_headers, load_library
-from lttune.errors import CudaError, file_errors
+from lttune.cuda.libraries import INSTALL_ADVICE, bindings, cuda_headers, load_library
+from lttune.errors import CudaError, SetupError
+
+# Earlier ones hang on the wide Hopper tiles.
+OLDEST_VERSION = 12, 6
 
 
 class Build(NamedTuple):
@@ -49,6 +46,23 @@ def version() -> str:
     return ".".join(map(str, _call("nvrtcVersion", about="NVRTC")))
 
 
+def check_version() -> None:
+    if tuple(map(int, version().split("."))) < OLDEST_VERSION:
+        needed = ".".join(map(str, OLDEST_VERSION))
+        raise SetupError(
+            f"NVRTC is {version()}, and lttune needs {needed} or later. PyTorch brings its own, "
+            f"which is new enough from 2.7 on. Otherwise, {INSTALL_ADVICE}"
+        )
+
+
+def _check_arch(arch: int) -> None:
+    if arch not in (known := _call("nvrtcGetSupportedArchs", about="NVRTC")):
+        raise SetupError(
+            f"NVRTC {version()} cannot compile for sm_{arch}; it knows sm_{min(known)} to "
+            f"sm_{max(known)}. Install a release of CUDA's libraries that supports this GPU"
+        )
+
+
 def _output(kind: str, program: Any, build: Build) -> bytes:
     buffer = bytearray(_call(f"nvrtcGet{kind}Size", program, about=build))
     _call(f"nvrtcGet{kind}", program, buffer, about=build)
@@ -63,6 +77,8 @@ def _options(build: Build, arch: int) -> list[str]:
 
 def compile_build(build: Build, arch: int, *more_options: str) -> tuple[bytes, str]:
     """Return the cubin and the compiler's remarks."""
+    check_version()
+    _check_arch(arch)
     folder, name = data_folder("cuda_src"), f"{build.source}.cu"
     source = (folder / name).read_bytes() if build.text is None else build.text.encode()
     headers = folder if build.text is None else cuda_headers()
@@ -87,31 +103,8 @@ def _sources_digest() -> str:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def kernel_folder() -> Path:
-    return Path(os.environ.get("LTTUNE_KERNEL_DIR") or user_cache_path("lttune") / "kernels")
-
-
-def cubin(build: Build, arch: int) -> bytes:
-    """The compiled kernel, kept on disk. Threads and processes that ask at once compile it once."""
+@cache
+def file_name(build: Build, arch: int) -> str:
+    """It changes with anything that could change the cubin."""
     identity = " ".join([build.text or _sources_digest(), version(), *_options(build, arch)])
-    name = f"{build.name}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-    path = kernel_folder() / f"{name}.cubin"
-    with file_errors("keep kernels (set LTTUNE_KERNEL_DIR to move them) in", path.parent):
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    path.with_suffix(".tmp").write_bytes(compile_build(build, arch)[0])
-                    path.with_suffix(".tmp").replace(path)
-        return path.read_bytes()
-
-
-_compiled: set[tuple[Build, int]] = set()
-
-
-def compile_all(builds: Iterable[Build], arch: int) -> None:
-    """Fill the disk cache in parallel; NVRTC runs without the interpreter's lock."""
-    if missing := [build for build in dict.fromkeys(builds) if (build, arch) not in _compiled]:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(cubin, missing, [arch] * len(missing)))
-        _compiled.update((build, arch) for build in missing)
+    return f"{build.name}-{hashlib.sha256(identity.encode()).hexdigest()[:24]}.cubin"

@@ -6,7 +6,7 @@ is left out, or that does not exist, is an error.
 
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -90,20 +90,14 @@ def _formats(
     return runs, struct.Struct(whole)
 
 
-def packer(
+def template(
     file: str, kernel: str, late: tuple[str, ...], fixed: Mapping[str, Any]
-) -> Callable[[Sequence[Any]], bytes]:
-    """Return a function that takes the values of the `late` fields, and gives the whole struct.
+) -> tuple[struct.Struct, tuple[Any, ...]]:
+    """The struct's format and its pieces, of which every second is left for a `late` field.
 
     A field is named by the end of its path, such as `m` or `bias.stride`.
     """
     runs, whole = _formats(file, kernel, late, tuple(fixed))
-    template: list[Any] = [0] * (2 * len(runs) - 1)
-    template[::2] = [run.pack(*map(fixed.__getitem__, names)) for run, names in runs]
-
-    def pack(values: Sequence[Any]) -> bytes:
-        pieces = template.copy()
-        pieces[1::2] = values
-        return whole.pack(*pieces)
-
-    return pack
+    pieces: list[Any] = [0] * (2 * len(runs) - 1)
+    pieces[::2] = [run.pack(*map(fixed.__getitem__, names)) for run, names in runs]
+    return whole, tuple(pieces)

@@ -30,8 +30,8 @@ FIXED = {"count": -2, "random_mask": 4, "fixed_bits": 5}
 
 
 def test_late_fields_go_between_the_fixed_ones():
-    pack = structs.packer(*FILL, ("words", "seed"), FIXED)
-    assert pack((1, 3)) == struct.pack("QqQQQ", 1, -2, 3, 4, 5)
+    whole, (before, _, between, _, after) = structs.template(*FILL, ("words", "seed"), FIXED)
+    assert whole.pack(before, 1, between, 3, after) == struct.pack("QqQQQ", 1, -2, 3, 4, 5)
 
 
 @pytest.mark.parametrize(
@@ -44,4 +44,4 @@ def test_late_fields_go_between_the_fixed_ones():
 )
 def test_names_that_differ_from_the_kernels_are_an_error(late, message):
     with pytest.raises(TypeError, match=message):
-        structs.packer(*FILL, late, FIXED)
+        structs.template(*FILL, late, FIXED)

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import lttune
-from lttune.cuda import nvrtc
+from lttune.cuda import compiling, nvrtc
 from lttune.cuda.user_launch import launch_sizes, packed
 from lttune.ops.custom.operation import UserKernel
+from tests.dry_gpu import A100
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -65,7 +66,7 @@ def test_the_examples_compile_and_are_kept_by_their_text(name, macros, kernel_fo
     prefix = "#define FLOAT __nv_bfloat16\nconstexpr unsigned T = 8, C = 64;\n"
     text = prefix + (EXAMPLES / f"{name}.cu").read_text()
     builds = (nvrtc.Build(name, tuple(macros.items()), each) for each in (text, f"{text}\n"))
-    first, second = (nvrtc.cubin(build, 80) for build in builds)
+    first, second = (compiling.cubin(A100, build) for build in builds)
     assert len(list(kernel_folder.glob("*.cubin"))) == 2
     assert first[:4] == second[:4] == b"\x7fELF"
 

@@ -11,7 +11,7 @@ from lttune.core.dtypes import dtype_name
 from lttune.core.plan import Fit, KernelPlan, Plan
 from lttune.core.problem import Problem
 from lttune.core.space import Space
-from lttune.cuda import nvrtc
+from lttune.cuda import compiling
 from lttune.cuda.arrays import device_of
 from lttune.cuda.checking import reference
 from lttune.cuda.checking.reference import Tolerance, Values
@@ -68,7 +68,7 @@ class Trial:
     def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         # A variant that does not compile fails again at its launch, where its reason is kept.
         with suppress(CudaError):
-            nvrtc.compile_all(map(self.kernel.build, self.variants), machine.gpu.arch)
+            compiling.compile_all(machine.gpu, map(self.kernel.build, self.variants))
         return Space(self.variants, [], lambda plan: Fit() if plan in self.variants else None)
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> "_Rig":

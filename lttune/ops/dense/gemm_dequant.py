@@ -7,7 +7,7 @@ from lttune.core.call import Call
 from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
 from lttune.core.problem import Problem, Shape
 from lttune.core.space import Space
-from lttune.cuda import nvrtc
+from lttune.cuda import compiling
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.machine import Machine
 from lttune.kernels import fused
@@ -60,7 +60,7 @@ class GemmDequant(Int8Gemm):
         # Compiling all of them at once uses every core; compiling as the search asks would not.
         starts = (plan for family in space.families for plan in space.starts(family))
         builds = [fused.build(call, plan) for plan in starts if isinstance(plan, KernelPlan)]
-        nvrtc.compile_all([*builds, unfused.build(call)], machine.gpu.arch)
+        compiling.compile_all(machine.gpu, [*builds, unfused.build(call)])
         return space
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:

@@ -10,7 +10,7 @@ from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem, Shape
 from lttune.core.space import Space
 from lttune.core.variant import Variant
-from lttune.cuda import nvrtc
+from lttune.cuda import compiling
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.machine import Machine
 from lttune.errors import ArgumentError
@@ -55,9 +55,8 @@ class GatherGemmScatter(Operation[GatherCall]):
     def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         """So few tiles suit a shape that all of them are screened."""
         call = self.tuned_call(problem)
-        nvrtc.compile_all(
-            [gather_plans.build(call, tile) for tile in _likely(call)], machine.gpu.arch
-        )
+        builds = [gather_plans.build(call, tile) for tile in _likely(call)]
+        compiling.compile_all(machine.gpu, builds)
         plans: list[Plan] = [tile.plan for tile in _likely(call)]
         return Space(plans, [], lambda plan: Fit() if plan in plans else None)
 

@@ -1,0 +1,101 @@
+"""Getting a GPU's compiled kernels: now, many at once, or in the background.
+
+A background thread only runs NVRTC and writes a file. It makes no call to the driver, so it
+cannot break another thread's graph capture; the thread that launches a kernel also loads it.
+"""
+
+import atexit
+import os
+import threading
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+
+from lttune.cuda import nvrtc, store
+from lttune.cuda.driver import Gpu
+from lttune.cuda.nvrtc import Build
+from lttune.errors import Error, FileError
+
+# The other cores are the server's.
+_BACKGROUND_THREADS = max(1, min(4, (os.cpu_count() or 1) // 2))
+
+_cubins: dict[tuple[Gpu, Build], bytes] = {}
+
+
+def _job(gpu: Gpu, build: Build) -> tuple[Build, int]:
+    if gpu.real_arch:
+        build = build._replace(macros=(*build.macros, ("LTTUNE_ARCH", gpu.arch)))
+    return build, gpu.real_arch or gpu.arch
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"{message}. Each run compiles its kernels again", RuntimeWarning, stacklevel=2)
+
+
+def cubin(gpu: Gpu, build: Build) -> bytes:
+    if (gpu, build) not in _cubins:
+        job = _job(gpu, build)
+        make = cache(lambda: nvrtc.compile_build(*job)[0])
+        try:
+            _cubins[gpu, build] = store.kept(nvrtc.file_name(*job), make)
+        except FileError as error:
+            _warn_once(str(error))
+            _cubins[gpu, build] = make()
+    return _cubins[gpu, build]
+
+
+def compile_all(gpu: Gpu, builds: Iterable[Build]) -> None:
+    """Wait for them all. NVRTC runs without the interpreter's lock, so this uses every core."""
+    if missing := [build for build in dict.fromkeys(builds) if (gpu, build) not in _cubins]:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(cubin, [gpu] * len(missing), missing))
+
+
+class _Background:
+    def __init__(self) -> None:
+        self.jobs: dict[tuple[Gpu, Build], threading.Thread] = {}
+        self._turns, self._is_stopping = threading.Semaphore(_BACKGROUND_THREADS), False
+
+    def start(self, gpu: Gpu, build: Build) -> None:
+        job = threading.Thread(None, self._run, "lttune-compile", (gpu, build), daemon=True)
+        if self.jobs.setdefault((gpu, build), job) is job:
+            with suppress(RuntimeError):  # No thread can start; the caller then compiles.
+                job.start()
+
+    def _run(self, gpu: Gpu, build: Build) -> None:
+        # An error comes again, to a caller, when the kernel is loaded.
+        with self._turns, suppress(Error):
+            if not self._is_stopping:
+                cubin(gpu, build)
+
+    def stop(self) -> None:
+        """Drop what is queued, and finish what has begun: NVRTC must not be unloaded mid-run."""
+        self._is_stopping = True
+        for job in list(self.jobs.values()):
+            if job.is_alive():
+                job.join()
+
+
+_background = _Background()
+atexit.register(_background.stop)
+# A child has none of its parent's threads, and must not wait for their turns.
+os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
+
+
+def start(gpu: Gpu, builds: Iterable[Build]) -> None:
+    """Compile in the background those that are not ready."""
+    for build in builds:
+        if (gpu, build) not in _background.jobs and not is_ready(gpu, build):
+            _background.start(gpu, build)
+
+
+def is_ready(gpu: Gpu, build: Build) -> bool:
+    """Whether there is no compiler to wait for."""
+    if (gpu, build) in _cubins:
+        return True
+    if job := _background.jobs.get((gpu, build)):
+        return not job.is_alive()
+    return os.access(f"{store.kernel_folder()}/{nvrtc.file_name(*_job(gpu, build))}", os.R_OK)
