@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from lttune.cache.lookup import load
     from lttune.core.slicing import row_slices
     from lttune.paddle.compat import tune_cublaslt_gemm
-    from lttune.runtime.calls import gather_gemm_scatter, gemm, gemm_dequant, quantize
+    from lttune.runtime.caches import reload
+    from lttune.runtime.calls import gather_gemm_scatter, gemm, gemm_dequant
     from lttune.runtime.explaining import explain
+    from lttune.runtime.quantizing import quantize
     from lttune.runtime.rulebook import Rulebook
     from lttune.runtime.user_kernels import Kernel
     from lttune.tuning.api import tune
@@ -28,6 +30,7 @@ __all__ = [
     "gemm_dequant",
     "load",
     "quantize",
+    "reload",
     "row_slices",
     "tune",
     "tune_cublaslt_gemm",
@@ -42,7 +45,8 @@ _HOMES = {
     "gemm": "lttune.runtime.calls",
     "gemm_dequant": "lttune.runtime.calls",
     "load": "lttune.cache.lookup",
-    "quantize": "lttune.runtime.calls",
+    "quantize": "lttune.runtime.quantizing",
+    "reload": "lttune.runtime.caches",
     "row_slices": "lttune.core.slicing",
     "tune": "lttune.tuning.api",
     "tune_cublaslt_gemm": "lttune.paddle.compat",

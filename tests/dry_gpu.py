@@ -1,4 +1,4 @@
-"""GPUs on paper. All of lttune runs on them, NVRTC included, up to the calls into the driver.
+"""GPUs on paper. All of lttune runs on them up to the calls into the driver; NVRTC, if asked.
 
 PyTorch's CPU tensors stand for arrays on GPU 0, and a launch is noted down instead of run.
 """
@@ -6,12 +6,13 @@ PyTorch's CPU tensors stand for arrays on GPU 0, and a launch is noted down inst
 import ctypes
 import dataclasses
 import struct
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 from lttune.cuda import arrays, compiling, driver, functions, structs
 from lttune.cuda.driver import Gpu
 from lttune.cuda.libraries import bindings
+from lttune.runtime import caches, quantizing
 
 KIB, MIB = 2**10, 2**20
 T4 = Gpu(0, "T4", 75, 40, 4 * MIB, 64 * KIB)
@@ -21,7 +22,7 @@ A100 = Gpu(0, "A100", 80, 108, 40 * MIB, 163 * KIB)
 L4 = Gpu(0, "L4", 89, 58, 48 * MIB, 99 * KIB)
 H100 = Gpu(0, "NVIDIA H100 80GB HBM3", 90, 132, 50 * MIB, 227 * KIB)
 RTX_5090 = Gpu(0, "RTX 5090", 120, 170, 96 * MIB, 99 * KIB)
-GPUS = [A100, L4, H100, RTX_5090]
+GPUS = [T4, A100, RTX_3090, L4, H100, B200, RTX_5090]
 
 
 class DryGpu:
@@ -29,13 +30,14 @@ class DryGpu:
 
     def __init__(self, monkeypatch, gpu=H100, compiles=False):
         self.gpu, self.launches, self._loaded = dataclasses.replace(gpu), [], []
-        self._compiles = compiles
+        self._compiles, self.stream, self.device, self.is_capturing = compiles, 0, 0, False
         library = SimpleNamespace(cuLaunchKernelEx=self._launch)
         for owner, name, value in [
             (driver, "get_gpu", lambda _: self.gpu),
             (driver, "current_gpu", lambda: self.gpu),
             (driver, "primary_context", lambda _: 1),
             (driver, "current_context", lambda: 1),
+            (driver, "is_capturing", lambda _: self.is_capturing),
             (Gpu, "active", lambda _: nullcontext()),
             (Gpu, "preparing", lambda _: nullcontext()),
             (functions, "load", self._load),
@@ -44,19 +46,31 @@ class DryGpu:
             (functions, "tensor_map", lambda *box: struct.pack("5q88x", *box)),
         ]:
             monkeypatch.setattr(owner, name, value)
+        if not compiles:
+            monkeypatch.setattr(compiling, "compile_all", lambda *_: None)
+            monkeypatch.setattr(compiling, "is_ready", lambda *_: True)
+        # What was prepared for another test's GPU would launch there.
+        caches.replace_rows({})
+        quantizing._prepare_quantize.cache_clear()
 
     def use_cpu_tensors(self, monkeypatch, torch):
-        def empty(shape, dtype):
-            return torch.empty(shape, dtype=dtype)
-
         kind = dataclasses.replace(
             arrays.kind_of(torch.Tensor),
             layout=lambda a: (a.shape, a.stride(), a.dtype, 0),
-            stream=lambda _: 0,
-            empty=empty,
-            scratch=lambda size: (owner := empty(size, torch.uint8), owner.data_ptr()),
+            stream=lambda _: self.stream,
+            device=lambda: self.device,
+            using_device=self._using_device,
+            empty=lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
+            scratch=lambda size: (owner := torch.empty(size, dtype=torch.uint8), owner.data_ptr()),
         )
         monkeypatch.setattr(arrays, "kind_of", lambda _: kind)
+        self.kind = kind
+
+    @contextmanager
+    def _using_device(self, index):
+        before, self.device = self.device, index
+        yield
+        self.device = before
 
     def _load(self, gpu, build, name):
         if self._compiles:
@@ -76,6 +90,7 @@ class DryGpu:
         sizes = {"blocks": config.gridDimX, "threads": config.blockDimX}
         sizes["shared_bytes"] = config.sharedMemBytes
         sizes["stream"], sizes["attributes"] = int(config.hStream), config.numAttrs
+        sizes["device"] = self.device
         self.launches.append(SimpleNamespace(build=build, name=name, fields=fields, **sizes))
         return 0
 

@@ -54,13 +54,13 @@ __device__ inline uint64_t project(uint32_t bits, int channel) {
   return bits * (random_bits(channel) | 1);
 }
 
-// All matrices are without padding. The checksums start at zero.
+// x and w have one stride, and y has no padding. The checksums start at zero.
 struct Check {
   const int8_t *x, *w;
   const void* out;
   const float *w_scale, *x_scale;
   uint64_t* checksums;
-  int m, k, n;
+  int m, k, n, stride;
   Dtype dtype;
 };
 
@@ -86,18 +86,15 @@ __device__ inline uint32_t expected_bits(const Check& args, int sum, int token, 
   if (args.dtype == Dtype::int32) return sum;
   const float value = __fmul_rn(__fmul_rn(sum, args.w_scale[channel]), args.x_scale[token]);
   if (args.dtype == Dtype::float32) return __float_as_uint(value);
-  uint16_t bits;
-  if (args.dtype == Dtype::float16) {
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  } else {
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  }
-  return bits;
+  return args.dtype == Dtype::float16 ? narrow<Dtype::float16>(value)
+                                      : narrow<Dtype::bfloat16>(value);
 }
 
-__device__ inline int four_bytes(const int8_t* matrix, int rows, int k, int64_t row, int at_k) {
+__device__ inline int four_bytes(const Check& args, const int8_t* matrix, int rows, int64_t row,
+                                 int at_k) {
+  const int k = args.k;
   if (row >= rows || at_k >= k) return 0;
-  const int8_t* const from = matrix + row * k + at_k;
+  const int8_t* const from = matrix + row * args.stride + at_k;
   if (k % 4 == 0) return *reinterpret_cast<const int*>(from);
   uint32_t word = 0;
   for (int i = 0; i < min(4, k - at_k); ++i) word |= uint32_t{uint8_t(from[i])} << 8 * i;
@@ -118,8 +115,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) checksum_reference(const 
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int row = down + i * kSide;
-      x[across][row] = four_bytes(args.x, args.m, args.k, first_token + row, k + 4 * across);
-      w[across][row] = four_bytes(args.w, args.n, args.k, first_channel + row, k + 4 * across);
+      x[across][row] = four_bytes(args, args.x, args.m, first_token + row, k + 4 * across);
+      w[across][row] = four_bytes(args, args.w, args.n, first_channel + row, k + 4 * across);
     }
     __syncthreads();
 #pragma unroll

@@ -30,7 +30,7 @@ __device__ inline void mma_16x8x16(float* sums, uint4 a, uint32_t b0, uint32_t b
 
 // sums[16x8] += a[16x4] * b[8x4]^T. sm_90 does it at twice the rate of the two halves.
 __device__ inline void mma_16x8x4(double* sums, double a_top, double a_bottom, double b) {
-#if __CUDA_ARCH__ == 900
+#if LTTUNE_ARCH == 90
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
       "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])

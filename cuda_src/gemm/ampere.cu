@@ -1,8 +1,7 @@
 // The kernel for any GPU from sm_80 on: cp.async into a ring of STAGES buffers, then mma.sync.
 //
 // A block of WARPS_M x WARPS_N warps owns one TILE_M x TILE_N tile of y. Rows of x and w must
-// start on 16 bytes, unless UNALIGNED is set: that variant reads byte by byte, takes any pointer,
-// stride and K, and is the plan of last resort.
+// start on 16 bytes.
 #include "common/mma.cuh"
 #include "gemm/strips.cuh"
 
@@ -33,17 +32,7 @@ __device__ inline void fetch(uint8_t* tile, const int8_t* matrix, int64_t stride
     const int at_k = first_k + 16 * piece;
     const int bytes = first_row + row < rows ? max(0, min(16, k - at_k)) : 0;
     const int8_t* const from = bytes ? matrix + (first_row + row) * stride + at_k : matrix;
-    uint8_t* const to = tile + piece_offset(row, piece);
-    if constexpr (UNALIGNED) {
-      uint32_t words[4] = {};
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        if (i < bytes) words[i / 4] |= uint32_t{uint8_t(from[i])} << i % 4 * 8;
-      }
-      *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
-    } else {
-      copy_async(shared_address(to), from, bytes);
-    }
+    copy_async(shared_address(tile + piece_offset(row, piece)), from, bytes);
   }
 }
 

@@ -8,6 +8,7 @@
 
 // Two outputs of a 16-bit dtype in one word.
 __device__ inline uint32_t pack_halves(float low, float high) {
+#if LTTUNE_ARCH >= 80
   uint32_t word;
   if (kOutDtype == Dtype::bfloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -15,6 +16,9 @@ __device__ inline uint32_t pack_halves(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+#else
+  return narrow<kOutDtype>(low) | uint32_t{narrow<kOutDtype>(high)} << 16;
+#endif
 }
 
 // One output's bits, in the low end of the word.
@@ -53,6 +57,18 @@ __device__ inline void store_vector(const Gemm& gemm, int token, int channel, ui
                __funnelshift_rc(words.z, words.w, 8 * kBytes),
                __funnelshift_rc(words.w, 0, 8 * kBytes)};
     }
+  }
+}
+
+// Stores 16-bit outputs of one channel, for eight tokens. Where rows are ragged, a warp that
+// stores like this still writes adjacent bytes with each instruction.
+__device__ inline void store_column(const Gemm& gemm, int token, int channel, uint4 words) {
+  const uint32_t pairs[] = {words.x, words.y, words.z, words.w};
+  const int count = channel < gemm.n ? gemm.m - token : 0;
+  uint16_t* to = static_cast<uint16_t*>(gemm.out) + token * gemm.out_stride + channel;
+#pragma unroll
+  for (int i = 0; i < 8; ++i, to += gemm.out_stride) {
+    if (i < count) *to = pairs[i / 2] >> i % 2 * 16;
   }
 }
 

@@ -53,7 +53,7 @@ struct Shared {
   Stage terms_stages[2];
   Terms<TILE_M, TILE_N> terms[2];
 };
-static_assert(sizeof(Shared) <= 6 * 1024, "see _PIPELINE_KIB in hopper.py");
+static_assert(sizeof(Shared) - sizeof(Shared::terms) <= 512, "see _ring_bytes in hopper.py");
 
 // A stage is TILE_K / kBoxK layers, each x_rows of x and then TILE_N rows of w. Where
 // x_rows < TILE_M, the MMA reads on into whatever follows; those rows of the sums are never stored.
@@ -171,7 +171,8 @@ __device__ inline void consume(const Arguments& args, const Seat& seat, Shared& 
   const uint32_t row_operand = ((SWAPPED ? schedule.x_rows : 0) + group_row) * kBoxK;
   const uint32_t column_operand = (SWAPPED ? 0 : schedule.x_rows) * kBoxK;
 
-  int sums[kStrips][kColumns / 2];
+  // The first MMA ignores these zeros. Without them, NVRTC up to 12.8 serialises the MMAs.
+  int sums[kStrips][kColumns / 2] = {};
   Cursor cursor(schedule, shared.stages, shared_address(ring));
   Stage* previous_stage = cursor.stage;
   const auto release_previous_stage = [&] {

@@ -1,12 +1,14 @@
-// The float GEMM of last resort, for calls on which cuBLASLt has no algorithm. It takes any
-// sizes, strides and alignment on any GPU, and sums in float32 without tensor cores.
+// The GEMM of last resort, for calls that neither cuBLASLt nor a fused kernel can run. It takes
+// any sizes, strides and alignment on any GPU, and sums in SUM without tensor cores.
 #include "gemm/gemm.cuh"
 
 constexpr Dtype kInDtype = Dtype::IN_DTYPE;
 constexpr int kSide = 16, kTile = 64, kEach = kTile / kSide;
 
-__device__ inline float input(const int8_t* matrix, int64_t at) {
-  if constexpr (kInDtype == Dtype::float8_e4m3fn) {
+__device__ inline SUM input(const int8_t* matrix, int64_t at) {
+  if constexpr (kInDtype == Dtype::int8) {
+    return matrix[at];
+  } else if constexpr (kInDtype == Dtype::float8_e4m3fn) {
     // Its exponent and mantissa, moved into a float16's, make a number 256 times too small.
     const uint16_t bits = uint8_t(matrix[at]), size = bits & 127;
     return 256 * widen<Dtype::float16>(size == 127 ? 0x7fff : (bits & 128) << 8 | size << 7);
@@ -15,13 +17,23 @@ __device__ inline float input(const int8_t* matrix, int64_t at) {
   }
 }
 
+// A float sum is scaled as cuBLASLt does it.
+template <class Sum>
+__device__ inline uint32_t finish(Sum sum, const TokenTerms& token, const ChannelTerms& channel) {
+  if constexpr (kInDtype == Dtype::int8) {
+    return output_bits(sum, token, channel);
+  } else {
+    return float_bits(sum * (channel.w_scale * token.x_scale) + channel.bias);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kSide* kSide)
     plain(const __grid_constant__ Gemm gemm) {
-  __shared__ __align__(16) float x[kSide][kTile + 4], w[kSide][kTile + 4];
+  __shared__ __align__(16) SUM x[kSide][kTile + 4], w[kSide][kTile + 4];
   const int2 tile = raster_tile(blockIdx.x, ceil_div(gemm.m, kTile), ceil_div(gemm.n, kTile), 16);
   const int down = threadIdx.x / kSide, across = threadIdx.x % kSide;
 
-  float sums[kEach][kEach] = {};
+  SUM sums[kEach][kEach] = {};
   for (int first_k = 0; first_k < gemm.k; first_k += kSide) {
 #pragma unroll
     for (int i = down; i < kTile; i += kSide) {
@@ -46,8 +58,8 @@ extern "C" __global__ void __launch_bounds__(kSide* kSide)
   for (int i = 0; i < kEach * kEach; ++i) {
     const int token = tile.x * kTile + down * kEach + i / kEach;
     const int channel = tile.y * kTile + across * kEach + i % kEach;
-    const ChannelTerms terms = load_channel_terms(gemm, channel);
-    const float scale = terms.w_scale * load_token_terms(gemm, token).x_scale;
-    store_one(gemm, token, channel, float_bits(sums[i / kEach][i % kEach] * scale + terms.bias));
+    store_one(gemm, token, channel,
+              finish(sums[i / kEach][i % kEach], load_token_terms(gemm, token),
+                     load_channel_terms(gemm, channel)));
   }
 }

@@ -115,17 +115,19 @@ struct Strip {
   // `corner` is the strip's, within y. `chunk` must be a constant.
   __device__ void store(int chunk, const Gemm& gemm, int2 corner, int lane) const {
     __builtin_assume(lane >= 0);
-    const int token = corner.x + lane / 4, channel = corner.y;
     if constexpr (kOutIsHalf) {
+      // Lane 4g + t gets row g of the chunk's block t. That row is a token's eight channels if
+      // they can be stored at once, and else a channel's eight tokens.
       const auto word = [&](int i) {
-        return kSwapped ? transpose_block(words[4 * chunk + i]) : words[4 * chunk + i];
+        const uint32_t own = words[4 * chunk + i];
+        return kSwapped == bool(WHOLE_VECTORS) ? transpose_block(own) : own;
       };
       const uint4 row = transpose_quad({word(0), word(1), word(2), word(3)}, lane);
-      if (is_wide(chunk)) {
-        store_vector(gemm, token + chunk % 2 * 8, channel + lane % 4 * 8 + chunk / 2 * 32, row);
+      const int2 block = corner + block_place(chunk, lane % 4);
+      if constexpr (WHOLE_VECTORS) {
+        store_vector(gemm, block.x + lane / 4, block.y, row);
       } else {
-        store_vector(gemm, token + lane % 4 / 2 * 8 + (kSwapped ? 16 * chunk : 0),
-                     channel + lane % 2 * 8 + (kSwapped ? 0 : 16 * chunk), row);
+        store_column(gemm, block.x, block.y + lane / 4, row);
       }
     } else if constexpr (WHOLE_VECTORS && !kSwapped) {
       // Neighbouring lanes trade pairs, so that each has four channels of one token.
@@ -134,7 +136,8 @@ struct Strip {
         uint4 row = {words[i], words[i + 1], words[i + 2], words[i + 3]};
         exchange(row.x, row.z, lane, 1);
         exchange(row.y, row.w, lane, 1);
-        store_vector(gemm, token + lane % 2 * 8, channel + lane % 4 / 2 * 4 + 2 * i, row);
+        store_vector(gemm, corner.x + lane / 4 + lane % 2 * 8, corner.y + lane % 4 / 2 * 4 + 2 * i,
+                     row);
       }
     } else {
 #pragma unroll
@@ -143,6 +146,13 @@ struct Strip {
         store_one(gemm, at.x, at.y, words[i]);
       }
     }
+  }
+
+  // The first token and channel of one of a chunk's four blocks, from the strip's corner.
+  __device__ static int2 block_place(int chunk, int block) {
+    if (is_wide(chunk)) return {chunk % 2 * 8, block * 8 + chunk / 2 * 32};
+    return int2{block / 2 * 8, block % 2 * 8} +
+           (kSwapped ? int2{16 * chunk, 0} : int2{0, 16 * chunk});
   }
 
   // The token and channel of sums[i], from the strip's corner.

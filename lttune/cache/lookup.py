@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
@@ -49,11 +50,10 @@ def on_machine(entries: Iterable[Entry], gpu: str | None, cublaslt: str | None) 
     return kept
 
 
-def closest(entries: Sequence[Entry], m: int, out_dtype: str, variant: str) -> Entry | None:
-    """Pick among the rows of one operation, layer and machine.
+def sweeps(entries: Iterable[Entry], out_dtype: str, variant: str) -> list[list[Entry]]:
+    """Divide the rows of one operation, layer and machine into those that differ only in M.
 
-    The best role counts first, then the asked output dtype, then the asked variant. Among
-    rows alike in these, the smallest M at or above `m` wins, else the largest.
+    The best role comes first, then the asked output dtype, then the asked variant.
     """
 
     def distance(entry: Entry) -> tuple[bool, bool, bool, str, str]:
@@ -61,11 +61,17 @@ def closest(entries: Sequence[Entry], m: int, out_dtype: str, variant: str) -> E
         unlike = entry.role is not Role.BEST, has.out_dtype != out_dtype, has.variant != variant
         return *unlike, has.out_dtype, has.variant
 
-    if not entries:
-        return None
-    nearest = min(map(distance, entries))
-    rows = sorted((entry for entry in entries if distance(entry) == nearest), key=attrgetter("m"))
-    return rows[min(bisect_left(rows, m, key=attrgetter("m")), len(rows) - 1)]
+    ordered = sorted(entries, key=lambda entry: (distance(entry), entry.m))
+    return [list(rows) for _, rows in groupby(ordered, distance)]
+
+
+def at_or_above(sweep: Sequence[Entry], m: int) -> Entry:
+    """The row with the smallest M at or above `m`, else the largest."""
+    return sweep[min(bisect_left(sweep, m, key=attrgetter("m")), len(sweep) - 1)]
+
+
+def closest(entries: Sequence[Entry], m: int, out_dtype: str, variant: str) -> Entry | None:
+    return at_or_above(sweeps(entries, out_dtype, variant)[0], m) if entries else None
 
 
 class Cache:

@@ -1,14 +1,21 @@
 """The row that a running program gets: one tuned on its own GPU and cuBLASLt version."""
 
 import warnings
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 from lttune.cache.entry import Entry, Origin
-from lttune.cache.lookup import Cache, closest
+from lttune.cache.lookup import Cache, at_or_above, sweeps
 from lttune.core.plan import KernelPlan
 from lttune.core.problem import Problem
 from lttune.errors import CacheWarning, MismatchError
+
+# Far from its M, a row says nothing: a plan for 64 tokens can be many times too slow at 4096, and
+# the other way round. Up to a few tokens, all M are alike.
+MAX_M_FACTOR, _FEW_TOKENS = 2, 8
 
 _warned: WeakKeyDictionary[Cache, set[str]] = WeakKeyDictionary()
 
@@ -24,17 +31,35 @@ def nearest_machine(layer: Sequence[Entry], here: Origin) -> list[Entry]:
     return [entry for entry in layer if kinship(entry.origin) == nearest]
 
 
+def reaches_down_to(row: Entry, m: int) -> bool:
+    return row.m <= max(MAX_M_FACTOR * m, _FEW_TOKENS)
+
+
+@lru_cache(maxsize=1024)
+def _sweeps(cache: Cache, layer: Problem, here: Origin, exact: bool) -> list[list[Entry]]:
+    """The layer's rows, whatever its M, on the machine most like this one."""
+    rows = cache._layer(layer.op, layer.dtype, layer.k, layer.n)
+    if exact:
+        rows = [row for row in rows if row.problem[1:] == layer[1:]]
+    return sweeps(nearest_machine(rows, here), layer.out_dtype, layer.variant) if rows else []
+
+
+def _nearest_row(found: list[list[Entry]], m: int) -> Entry | None:
+    """From the most fitting sweep that comes near `m`, so that a stray row hides no other."""
+    for sweep in found:
+        at = bisect_left(sweep, m, key=attrgetter("m"))
+        for row in reversed(sweep[max(0, at - 1) : at + 1]):
+            if m <= MAX_M_FACTOR * row.m and reaches_down_to(row, m):
+                return row
+    return at_or_above(found[0], m) if found else None
+
+
 def select(cache: Cache, problem: Problem, here: Origin, exact: bool = False) -> Entry | None:
     """The closest row for this machine, under the cache's `on_mismatch` rule.
 
     With `exact`, only its M may differ from the problem's.
     """
-    layer = cache._layer(problem.op, problem.dtype, problem.k, problem.n)
-    if exact:
-        layer = [entry for entry in layer if entry.problem._replace(m=problem.m) == problem]
-    if not layer:
-        return None
-    entry = closest(nearest_machine(layer, here), problem.m, problem.out_dtype, problem.variant)
+    entry = _nearest_row(_sweeps(cache, Problem(0, *problem[1:]), here, exact), problem.m)
     if entry is None or belongs(entry, here):
         return entry
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from lttune.core.dtypes import FP8
 from lttune.core.problem import Problem
+from lttune.core.scheme import ROW_BYTES
 from lttune.core.variant import Variant
 
 # No plan asks for more alignment than this, and fresh arrays have it.
@@ -29,6 +30,8 @@ class Operands(NamedTuple, Generic[_T]):
     w_scale: _T = _ABSENT
     x_scale: _T = _ABSENT
     bias: _T = _ABSENT
+    x_zero_point: _T = _ABSENT
+    w_sums: _T = _ABSENT
     rules: _T = _ABSENT  # The experts that tokens chose, for gather_gemm_scatter.
 
 
@@ -51,6 +54,8 @@ TERMS = {
     "w_scale": Term(False, "float32", may_be_number=True),
     "x_scale": Term(True, "float32", may_be_number=True),
     "bias": Term(False, "float32", may_have_out_dtype=True),
+    "x_zero_point": Term(True, "int32", may_be_number=True, is_optional_code=True),
+    "w_sums": Term(False, "int32", is_optional_code=True),
 }
 
 
@@ -123,7 +128,7 @@ class Call(NamedTuple):
     def inputs_are_aligned(self) -> bool:
         """Whether every row of an int8 x and w starts on 16 bytes."""
         bits = self.input_alignment_bytes | self.x_stride | self.w_stride
-        return self.rows_do_not_overlap and not bits % 16
+        return self.rows_do_not_overlap and not bits % ROW_BYTES
 
     def __str__(self) -> str:
         return f"M={self.m} K={self.k} N={self.n}"

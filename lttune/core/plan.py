@@ -101,7 +101,7 @@ class KernelPlan:
             words.append(f"cluster {cluster[0]}x{cluster[1]}")
         if settings.get("split_k", 1) > 1:
             words.append(f"split-K {settings['split_k']}")
-        words += [flag for flag in ("swapped", "pingpong", "unaligned") if settings.get(flag)]
+        words += [flag for flag in ("swapped", "pingpong") if settings.get(flag)]
         return f"lttune {self.kernel}: {', '.join(words) or self.params_text}"
 
 

@@ -7,6 +7,9 @@ ROTATION_BLOCK = 64
 # int8 rows that start on a multiple of this many bytes run on the fast kernels without a copy.
 ROW_BYTES = 16
 
+# A value less its zero point is up to 255, and a sum of K products with -128 must fit in int32.
+MAX_ZERO_POINT_K = (2**31 - 1) // (255 * 128)
+
 
 class Scheme(NamedTuple):
     """The default is dynamic, symmetric, and with a scale for each token."""

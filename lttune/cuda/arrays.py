@@ -5,14 +5,16 @@ than the launch. PyTorch is never imported here; a caller who has a tensor has d
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from math import gcd
+from math import gcd, prod
 from operator import attrgetter
 from typing import Any
 
 from lttune.core.call import FULL_ALIGNMENT
+from lttune.cuda import driver
 from lttune.cuda.libraries import cupy_errors, load_cupy
 from lttune.errors import ArgumentError
 
@@ -29,19 +31,34 @@ class ArrayKind:
     address: Callable[[Any], int]
     stream: Callable[[int], int]  # The current stream of a device.
     dtype: Callable[[str], Any]
-    empty: Callable[[tuple[int, ...], Any], Any]  # A vector or a matrix, on the current device.
+    empty: Callable[..., Any]  # From a shape, its dense strides and a dtype, on the current device.
     scratch: Callable[[int], tuple[Any, int]]  # An owner to hold on to, and its address.
+    device: Callable[[], int]  # The library's current one.
+    using_device: Callable[[int], AbstractContextManager[Any]]
+
+    def is_current(self, device: int) -> bool:
+        """The library allocates on its own current device, and the driver launches on its own.
+
+        They can differ: a new thread has no context, and PyTorch puts off some changes of device.
+        """
+        return self.device() == device and driver.is_current(device)
+
+    @contextmanager
+    def made_current(self, gpu: driver.Gpu) -> Iterator[None]:
+        with self.using_device(gpu.index), gpu.active():
+            yield
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def _torch_kind(torch: Any) -> ArrayKind:
     # The allocator of torch.compile's own code; it takes half the time of torch.empty.
-    empty_strided = torch._C._dynamo.guards._empty_strided_cuda
-
-    def empty(shape: tuple[int, ...], dtype: Any) -> Any:
-        return empty_strided(shape, (shape[1], 1) if len(shape) == 2 else (1,), dtype)
+    empty, uint8 = torch._C._dynamo.guards._empty_strided_cuda, torch.uint8
 
     def scratch(size_bytes: int) -> tuple[Any, int]:
-        owner = empty((size_bytes,), torch.uint8)
+        owner = empty((size_bytes,), (1,), uint8)
         return owner, owner.data_ptr()
 
     return ArrayKind(
@@ -50,8 +67,11 @@ def _torch_kind(torch: Any) -> ArrayKind:
         strides_are_bytes=False,
         layout=lambda a: (a.shape, a.stride(), a.dtype, a.get_device()),
         address=torch.Tensor.data_ptr,
-        # torch.cuda.current_stream() builds an object that costs as much as the launch.
-        stream=lambda device: torch._C._cuda_getCurrentRawStream(device),
+        # torch.cuda.current_stream() builds an object that costs as much as the launch. A build
+        # of PyTorch for the CPU lacks these two shortcuts, and never calls what stands for them.
+        stream=getattr(torch._C, "_cuda_getCurrentRawStream", torch.cuda.current_stream),
+        device=getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
+        using_device=torch.cuda.device,
         dtype=lambda name: getattr(torch, name),
         empty=empty,
         scratch=scratch,
@@ -61,7 +81,7 @@ def _torch_kind(torch: Any) -> ArrayKind:
 def _cupy_kind(cupy: Any) -> ArrayKind:
     import ml_dtypes
 
-    def empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    def empty(shape: tuple[int, ...], _strides: object, dtype: Any) -> Any:
         with cupy_errors("allocating the output"):
             return cupy.empty(shape, dtype)
 
@@ -80,6 +100,8 @@ def _cupy_kind(cupy: Any) -> ArrayKind:
         layout=attrgetter("shape", "strides", "dtype", "data.device_id"),
         address=attrgetter("data.ptr"),
         stream=lambda device: cupy.cuda.get_current_stream(device).ptr,
+        device=cupy.cuda.runtime.getDevice,
+        using_device=cupy.cuda.Device,
         dtype=lambda name: cupy.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name),
         empty=empty,
         scratch=scratch,

@@ -136,5 +136,9 @@ def current_context() -> int:
     return int(bindings("driver").cuCtxGetCurrent()[1] or 0)
 
 
+def is_current(index: int) -> bool:
+    return current_context() == primary_context(index)
+
+
 def is_capturing(stream: int) -> bool:
     return bool(call("cuStreamIsCapturing", stream))

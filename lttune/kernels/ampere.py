@@ -3,23 +3,22 @@
 import math
 
 from lttune.core.call import Call
+from lttune.core.plan import KernelPlan
 from lttune.core.space import Axis
-from lttune.cuda.driver import Gpu
+from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
 from lttune.cuda.functions import Function
-from lttune.kernels.binding import (
-    Bound,
-    bind_gemm,
-)
+from lttune.kernels.binding import Bound, bind_gemm, tile_terms_bytes
 from lttune.kernels.family import KernelFamily, Params
 
+# `unaligned` is always 0. The plans in caches name it.
 _NAMES = ("tile_m", "tile_n", "tile_k", "stages", "warps_m", "warps_n", "unaligned")
 # The largest first. All fit the 99 KiB of shared memory that a block gets on sm_86 and sm_89.
 _TILES = (
     (128, 256, 64, 4, 2, 4, 0), (256, 128, 64, 3, 4, 2, 0), (128, 128, 64, 4, 2, 2, 0),
     (128, 64, 128, 4, 2, 2, 0), (64, 128, 128, 4, 2, 2, 0), (64, 64, 128, 6, 2, 2, 0),
     (64, 32, 256, 4, 4, 2, 0), (32, 64, 256, 4, 2, 4, 0), (32, 32, 256, 6, 2, 2, 0),
-    (64, 64, 64, 2, 2, 2, 1), (16, 32, 256, 2, 1, 2, 1),
 )  # fmt: skip
+GENERAL = KernelPlan.of("ampere", **dict(zip(_NAMES, _TILES[5], strict=True)))
 
 
 def _blocks(call: Call, params: Params) -> int:
@@ -38,11 +37,12 @@ class Ampere(KernelFamily):
         return 3
 
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        return bool(params["unaligned"]) or call.inputs_are_aligned
+        terms_bytes = tile_terms_bytes(call, params["tile_m"], params["tile_n"])
+        has_room = _shared_bytes(params) + terms_bytes <= gpu.shared_bytes
+        return gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and has_room
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        mostly_empty = params["tile_m"] > max(2 * call.m, 32)
-        return bool(params["unaligned"]) != call.inputs_are_aligned and not mostly_empty
+        return params["tile_m"] <= max(2 * call.m, 32)
 
     def hints(self, gpu: Gpu, call: Call) -> list[Params]:
         def cost(params: Params) -> float:
@@ -52,7 +52,7 @@ class Ampere(KernelFamily):
 
         tiles = [self.params(*tile) for tile in _TILES]
         useful = [params for params in tiles if self.could_win(gpu, call, params)]
-        return [min(useful, key=cost)]
+        return sorted((p for p in useful if self.fits(gpu, call, p)), key=cost)[:1]
 
     def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
         threads = 32 * params["warps_m"] * params["warps_n"]

@@ -12,6 +12,7 @@ from lttune.cuda.nvrtc import Build
 # The fields of the struct Gemm that a launch fills in: the first of its Operands.
 GEMM_OPERANDS = ("x", "w", "out", *(f"{name}.data" for name in TERMS))
 GEMM_OPERAND_COUNT = len(GEMM_OPERANDS)
+_TERM_NAMES = tuple(TERMS)
 _SIZES = ("m", "k", "n", "x_stride", "w_stride", "out_stride", "constant_weights")
 
 
@@ -35,23 +36,35 @@ def gemm_build(call: Call, source: str, **macros: int | str) -> Build:
     return Build.of(source, out_dtype=call.out_dtype, whole_vectors=int(is_whole), **macros)
 
 
+def tile_terms_bytes(call: Call, tile_m: int, tile_n: int) -> int:
+    """The shared memory that holds the terms of one tile."""
+    per_token, per_channel = _term_counts(call.terms)
+    return 4 * (per_token * tile_m + per_channel * tile_n)
+
+
 @lru_cache(maxsize=256)
-def _term_fields(terms: tuple[TermLayout, ...]) -> dict[str, int]:
+def _term_counts(terms: tuple[TermLayout, ...]) -> tuple[int, int]:
+    present = {term.name for term in terms}
+    held = [
+        t.is_per_token for name, t in TERMS.items() if name in present or not t.is_optional_code
+    ]
+    return held.count(True), held.count(False)
+
+
+@lru_cache(maxsize=256)
+def term_fields(names: tuple[str, ...], terms: tuple[TermLayout, ...]) -> dict[str, int]:
+    """The fields but `data` of a struct's Terms, which are `names`. `terms` are those present."""
     fields = {}
-    for name, term in (
-        {name: TermLayout(name) for name in TERMS} | {t.name: t for t in terms}
-    ).items():
-        fields[f"{name}.stride"], fields[f"{name}.group_stride"] = term.stride, term.group_stride
-        fields[f"{name}.is_number"], fields[f"{name}.dtype"] = (
-            term.is_number,
-            DTYPE_NUMBERS[term.dtype],
-        )
+    for term in ({name: TermLayout(name) for name in names} | {t.name: t for t in terms}).values():
+        values = term._asdict() | {"dtype": DTYPE_NUMBERS[term.dtype]}
+        for field in "stride", "group_stride", "is_number", "dtype":
+            fields[f"{term.name}.{field}"] = values[field]
     return fields
 
 
 def gemm_fields(call: Call) -> dict[str, int]:
     """The other fields of the struct Gemm."""
-    return _term_fields(call.terms) | {name: getattr(call, name) for name in _SIZES}
+    return term_fields(_TERM_NAMES, call.terms) | {name: getattr(call, name) for name in _SIZES}
 
 
 def bind_gemm(function: Function, blocks: int, call: Call) -> Bound:

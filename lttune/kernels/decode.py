@@ -3,14 +3,14 @@
 import math
 
 from lttune.core.call import Call
+from lttune.core.scheme import Scheme
 from lttune.core.space import Axis
-from lttune.cuda.driver import Gpu
+from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
 from lttune.cuda.functions import Function
-from lttune.kernels.binding import (
-    Bound,
-    bind_gemm,
-)
+from lttune.cuda.nvrtc import Build
+from lttune.kernels.binding import Bound, bind_gemm, gemm_build
 from lttune.kernels.family import KernelFamily, Params
+from lttune.kernels.quantize import QuantizeCall
 
 # tile_m, tile_n, warps and depth.
 _TILES = (
@@ -19,6 +19,8 @@ _TILES = (
 )  # fmt: skip
 # Above this M, every block reading all of x costs more than it saves.
 _MOST_TOKENS = 8
+# Likewise, up to so many tokens and int8 bytes, every block may quantise x for itself.
+_MOST_QUANTIZED_TOKENS, _MOST_QUANTIZED_BYTES = 2, 32 * 1024
 
 
 class Decode(KernelFamily):
@@ -29,7 +31,7 @@ class Decode(KernelFamily):
         return 0 if call.m <= _MOST_TOKENS else 2
 
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        return call.inputs_are_aligned and call.k % 16 == 0 and call.m <= params["tile_m"]
+        return gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and call.m <= params["tile_m"]
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
         return params["tile_m"] < max(2 * call.m, 16)
@@ -41,3 +43,23 @@ class Decode(KernelFamily):
         build = self.build(call, params)
         function = Function(gpu, build, 32 * params["warps"], dependent=call.constant_weights)
         return bind_gemm(function, math.ceil(call.n / params["tile_n"]), call)
+
+
+def can_quantize(call: Call, first: QuantizeCall) -> bool:
+    """Whether the kernel should do `first` too."""
+    is_small = call.m <= _MOST_QUANTIZED_TOKENS and call.m * call.x_stride <= _MOST_QUANTIZED_BYTES
+    return (
+        is_small and call.inputs_are_aligned and first.scheme == Scheme(rotate=first.scheme.rotate)
+    )
+
+
+def quantizing_build(call: Call, first: QuantizeCall, params: Params) -> Build:
+    return gemm_build(call, "gemm/decode", **params, **first.rounding)
+
+
+def bind_quantizing(gpu: Gpu, call: Call, first: QuantizeCall, params: Params) -> Bound:
+    block = quantizing_build(call, first, params), 32 * params["warps"], call.m * call.x_stride
+    # No kernel of ours comes just before, so the one that does may have written the weights.
+    from_floats = call._replace(x_stride=first.x_stride, constant_weights=False)
+    blocks = math.ceil(call.n / params["tile_n"])
+    return bind_gemm(Function(gpu, *block, dependent=True), blocks, from_floats)

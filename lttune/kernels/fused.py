@@ -1,15 +1,19 @@
-"""The register of our GEMM kernels, and what can be asked of their plans."""
+"""The register of our GEMM kernels, and what can be asked of their plans.
+
+The families see only rows that start on 16 bytes. Other rows are copied first.
+"""
 
 from functools import lru_cache
 
 from lttune.core.call import Call
 from lttune.core.plan import KernelPlan
-from lttune.cuda.driver import Gpu
+from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
 from lttune.cuda.nvrtc import Build
-from lttune.kernels import ampere, decode, hopper
+from lttune.kernels import ampere, decode, hopper, plain, realign
 from lttune.kernels.binding import Bound
 
-FAMILIES = {each.name: each for each in (decode.Decode(), hopper.Hopper(), ampere.Ampere())}
+_ALL = decode.Decode(), hopper.Hopper(), ampere.Ampere(), plain.Plain()
+FAMILIES = {family.name: family for family in _ALL}
 
 
 @lru_cache(maxsize=4096)
@@ -22,6 +26,7 @@ def exists(plan: KernelPlan) -> bool:
 
 
 def fits(gpu: Gpu, call: Call, plan: KernelPlan) -> bool:
+    call = realign.after_copying(call)
     return exists(plan) and FAMILIES[plan.kernel].fits(gpu, call, plan.settings)
 
 
@@ -33,19 +38,42 @@ def estimate(gpu: Gpu, call: Call, plan: KernelPlan) -> float | None:
     return FAMILIES[plan.kernel].estimate(gpu, call, plan.settings)
 
 
-def hints(gpu: Gpu, call: Call) -> list[KernelPlan]:
-    """Likely winners, the default first. There is always one."""
-    return [
-        KernelPlan.of(family.name, **params)
-        for family in sorted(FAMILIES.values(), key=lambda family: family.rank(call))
+def hints(gpu: Gpu, call: Call) -> tuple[KernelPlan, ...]:
+    """Likely winners, the default first. There is always one.
+
+    Ranking takes a millisecond, and a server meets thousands of M. Tiles are multiples of these
+    steps, so those M that round up alike share a ranking.
+    """
+    step = 8 if call.m <= 256 else 32 if call.m <= 1024 else 64
+    return _hints(gpu, Call(call.m + -call.m % step, *realign.after_copying(call)[1:]))
+
+
+@lru_cache(maxsize=4096)
+def _hints(gpu: Gpu, call: Call) -> tuple[KernelPlan, ...]:
+    return tuple(
+        _shared(KernelPlan.of(family.name, **params))
+        for family in sorted(_ALL, key=lambda family: family.rank(call))
         for params in family.hints(gpu, call)
         if family.fits(gpu, call, params)
-    ]
+    )
 
 
-def build(call: Call, plan: KernelPlan) -> Build:
-    return FAMILIES[plan.kernel].build(call, plan.settings)
+@lru_cache(maxsize=4096)
+def _shared(plan: KernelPlan) -> KernelPlan:
+    """The rankings hold each plan once between them."""
+    return plan
+
+
+def general(gpu: Gpu) -> KernelPlan:
+    """The plan that fits every call, at a fair speed whatever its M."""
+    return ampere.GENERAL if gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS else plain.PLAIN
+
+
+def builds(call: Call, plan: KernelPlan) -> list[Build]:
+    copies = [realign.BUILD] * bool(realign.copied(call))
+    return [FAMILIES[plan.kernel].build(call, plan.settings), *copies]
 
 
 def bind(gpu: Gpu, call: Call, plan: KernelPlan) -> Bound:
-    return FAMILIES[plan.kernel].bind(gpu, call, plan.settings)
+    gemm = FAMILIES[plan.kernel].bind(gpu, realign.after_copying(call), plan.settings)
+    return realign.bind(gpu, call, gemm)

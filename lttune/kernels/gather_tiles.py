@@ -31,7 +31,7 @@ class Tile(NamedTuple):
         return 32 * self.warps_m * self.warps_n
 
     def shared_bytes(self, dtype: str) -> int:
-        pad = 32 if dtype == "float64" else 16  # As in gather_multiply.cuh.
+        pad = 32 if dtype == "float64" else 16  # As in gather/multiply.cuh.
         w_rows = self.tile_n if dtype == "int8" else self.tile_k // ITEM_BYTES[dtype]
         rows = self.tile_m + w_rows
         return self.stages * ((self.tile_m + self.tile_n) * self.tile_k + rows * pad)
@@ -45,6 +45,7 @@ _INT8_TILES = (
     (96, 128, 64, 4, 1, 4), (128, 128, 64, 4, 2, 2), (144, 128, 64, 4, 1, 4),
     (160, 128, 128, 2, 2, 2),
 )  # fmt: skip
+GENERAL_INT8_TILE = Tile(*_INT8_TILES[5])
 
 
 @cache

@@ -9,7 +9,13 @@ from lttune.core.space import Axis
 from lttune.cuda import functions
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
-from lttune.kernels.binding import GEMM_OPERAND_COUNT, GEMM_OPERANDS, Bound, gemm_fields
+from lttune.kernels.binding import (
+    GEMM_OPERAND_COUNT,
+    GEMM_OPERANDS,
+    Bound,
+    gemm_fields,
+    tile_terms_bytes,
+)
 from lttune.kernels.family import KernelFamily, Params
 
 BOX_K, MAX_STAGES = 128, 16  # As in hopper.cu.
@@ -31,9 +37,10 @@ _CLUSTERS = (
     (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 4, 1), (4, 1, 1),
     (1, 1, 2), (1, 1, 4), (2, 1, 2), (1, 2, 2),
 )  # fmt: skip
-# The stages get this much shared memory. The first is all that there is beside the kernel's
-# static 6 KiB; the second leaves room for another block, of this launch or of the next.
+# The stages get this much shared memory. The first is all that there is beside the usual
+# terms; the second leaves room for another block, of this launch or of the next.
 _PIPELINE_KIB = (221, 106, 68)
+_SHARED_KIB, _BARRIER_BYTES = 227, 512
 # Tiles in a band of the raster order: along M or, if negative, along N.
 _BANDS = (4, 16, 8, -8, -32)
 _HINTS = 16
@@ -59,6 +66,12 @@ class _Layout(NamedTuple):
         return self.patches_m * self.patches_n * self.cluster
 
 
+def _ring_bytes(call: Call, p: Params) -> int:
+    """Two tiles' terms and the barriers come first, and the ring starts on a whole KiB."""
+    static_bytes = 2 * tile_terms_bytes(call, p["tile_m"], p["tile_n"]) + _BARRIER_BYTES
+    return 1024 * min(p["pipeline_kib"], _SHARED_KIB - math.ceil(static_bytes / 1024))
+
+
 def _lay_out(call: Call, p: Params) -> _Layout:
     tile_m, tile_n, split_k = p["tile_m"], p["tile_n"], p["split_k"]
     # TMA's swizzle repeats every 8 rows, and each block of a cluster loads an equal slice.
@@ -66,7 +79,7 @@ def _lay_out(call: Call, p: Params) -> _Layout:
     x_rows = min(tile_m, math.ceil(call.m / slice_rows) * slice_rows)
     stage_bytes = (x_rows + tile_n) * p["tile_k"]
     overread_bytes = max(0, tile_m - x_rows - tile_n) * BOX_K
-    stages = min(MAX_STAGES, (1024 * p["pipeline_kib"] - overread_bytes) // stage_bytes)
+    stages = min(MAX_STAGES, (_ring_bytes(call, p) - overread_bytes) // stage_bytes)
     inbox_bytes = 4 * tile_m * tile_n if split_k > 1 else 0
     return _Layout(
         patches_m=math.ceil(call.m / (tile_m * p["cluster_m"])),
@@ -115,12 +128,12 @@ class Hopper(KernelFamily):
 
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
         p = params
-        if gpu.arch != 90 or not call.inputs_are_aligned or (p["pingpong"] and p["split_k"] > 1):
+        if gpu.arch != 90 or not call.k or (p["pingpong"] and p["split_k"] > 1):
             return False
         if p["tile_m"] % (8 * p["cluster_n"]) or p["tile_n"] % (8 * p["cluster_m"]):
             return False
         layout = _lay_out(call, p)
-        return layout.stages >= 3 and layout.shared_bytes <= 1024 * p["pipeline_kib"]
+        return layout.stages >= 3 and layout.shared_bytes <= _ring_bytes(call, p)
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
         p, m = params, call.m

@@ -2,29 +2,82 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
+from lttune.core.call import TermLayout
 from lttune.core.dtypes import ITEM_BYTES
+from lttune.core.scheme import Scheme
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
+from lttune.kernels.binding import term_fields
 
-_HELD, _MAX_THREADS = 4, 1024  # As in quantize.cu.
+_PIECE, _HELD, _MAX_THREADS = 8, 4, 1024  # As in rounding.cuh.
+_STATIC_TERMS = ("x_scale", "x_zero_point")
+_LATE = ("x", "values", "scales", "zero_points", "ranges", "x_scale.data", "x_zero_point.data")
+_MAX_RANGES = 256
+# The scratch memory of a range for the whole tensor.
+RANGES_BYTES = 8 * _MAX_RANGES
+
+# It takes a stream, and the addresses that _LATE names.
+Launch = Callable[[int, Sequence[int]], None]
 
 
-def build(dtype: str, is_aligned: bool) -> Build:
-    return Build.of(
-        "operands/quantize", in_dtype=dtype, width=16 // ITEM_BYTES[dtype] if is_aligned else 1
-    )
+class QuantizeCall(NamedTuple):
+    """From floats [M, K] to int8 [M, K]. Strides count the elements from row to row."""
+
+    m: int
+    k: int
+    dtype: str
+    x_stride: int
+    x_alignment_bytes: int
+    values_stride: int
+    scheme: Scheme = Scheme()
+    terms: tuple[TermLayout, ...] = ()  # The static scale and zero point.
+
+    @property
+    def rounding(self) -> dict[str, int | str]:
+        """The macros of rounding.cuh."""
+        item_bytes = ITEM_BYTES[self.dtype]
+        load_bytes = math.gcd(
+            16, self.x_alignment_bytes, self.k * item_bytes, self.x_stride * item_bytes
+        )
+        flags = {name: int(flag) for name, flag in zip(Scheme._fields, self.scheme, strict=True)}
+        return {"in_dtype": self.dtype, "width": load_bytes // item_bytes, **flags}
 
 
-def bind(
-    gpu: Gpu, m: int, k: int, stride: int, dtype: str, alignment_bytes: int
-) -> Callable[[int, Sequence[int]], None]:
-    """Return launch(stream, the addresses of x, values and scales)."""
-    is_aligned = not (alignment_bytes | (k | stride) * ITEM_BYTES[dtype]) % 16
-    loads = k * ITEM_BYTES[dtype] // 16 if is_aligned else k
+def build(call: QuantizeCall) -> Build:
+    return _build(call[1:])
+
+
+@lru_cache(maxsize=1024)
+def _build(all_but_m: tuple[object, ...]) -> Build:
+    call = QuantizeCall._make((0, *all_but_m))
+    whole_pieces = int(not call.values_stride % _PIECE)
+    return Build.of("operands/quantize", whole_pieces=whole_pieces, **call.rounding)
+
+
+def bind(gpu: Gpu, call: QuantizeCall) -> Launch:
     # A few rows end sooner on many threads each; many rows need more loads in flight instead.
-    loads_per_thread = 1 if m <= gpu.sm_count else _HELD
-    threads = min(_MAX_THREADS, 32 * max(1, math.ceil(loads / (32 * loads_per_thread))))
-    function = Function(gpu, build(dtype, is_aligned), threads, dependent=True)
-    return function.launcher(m, ("x", "values", "scales"), {"x_stride": stride, "k": k})
+    per_warp = 32 * _PIECE * (1 if call.m <= gpu.sm_count else _HELD)
+    threads = min(_MAX_THREADS, 32 * max(1, math.ceil(call.k / per_warp)))
+    function = Function(gpu, build(call), threads, dependent=True)
+    range_count = min(call.m, _MAX_RANGES)
+    fields = term_fields(_STATIC_TERMS, call.terms) | {
+        "x_stride": call.x_stride,
+        "values_stride": call.values_stride,
+        "m": call.m,
+        "k": call.k,
+        "range_count": range_count,
+    }
+    quantize = function.launcher(call.m, _LATE, fields)
+    if not call.scheme.per_tensor:
+        return quantize
+    find_ranges = function._replace(name="find_ranges").launcher(range_count, _LATE, fields)
+
+    def launch(stream: int, addresses: Sequence[int]) -> None:
+        find_ranges(stream, addresses)
+        quantize(stream, addresses)
+
+    return launch

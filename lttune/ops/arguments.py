@@ -1,11 +1,14 @@
 """Checking the layouts of a caller's arrays. Every error names the argument."""
 
-from numbers import Real
+from array import array as packed
+from collections.abc import Iterable
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from lttune.core.call import TERMS, Operands, TermLayout
 from lttune.core.dtypes import DEQUANT_DTYPES, ITEM_BYTES, dtype_name
 from lttune.core.problem import MAX_K
+from lttune.core.scheme import MAX_ZERO_POINT_K, padded_length
 from lttune.cuda.arrays import ArrayKind, Layout
 from lttune.errors import ArgumentError
 
@@ -35,6 +38,11 @@ class Arguments(NamedTuple):
     @property
     def device(self) -> int:
         return self.layouts.x[3] if isinstance(self.layouts.x, tuple) else -1
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """The places of the operands that are no arrays."""
+        return tuple([at for at, layout in enumerate(self.layouts) if isinstance(layout, type)])
 
     def has(self, name: str) -> bool:
         return getattr(self.layouts, name) is not None
@@ -82,15 +90,24 @@ class Arguments(NamedTuple):
         return out.strides[0]
 
     def terms(
-        self, m: int, n: int, out_dtype: str, *, groups: int = 0, for_cublaslt: bool = False
+        self,
+        m: int,
+        n: int,
+        out_dtype: str,
+        *,
+        names: Iterable[str] = TERMS,
+        groups: int = 0,
+        for_cublaslt: bool = False,
     ) -> tuple[TermLayout, ...]:
         """The terms that are present. With `groups`, those of the channels have a row for each."""
         found = []
-        for name, term in TERMS.items():
+        for name in names:
             if (layout := getattr(self.layouts, name)) is None:
                 continue
+            term = TERMS[name]
             is_grouped = groups and not term.is_per_token
-            is_number = isinstance(layout, type) and issubclass(layout, Real)
+            number = Integral if term.dtype == "int32" else Real
+            is_number = isinstance(layout, type) and issubclass(layout, number)
             if is_number and term.may_be_number and not is_grouped:
                 found.append(TermLayout(name, 0, term.dtype, is_number=True))
                 continue
@@ -109,6 +126,16 @@ class Arguments(NamedTuple):
         return tuple(found)
 
 
+def number_bits(place: int, number: Any) -> int:
+    """What a launch gets for an operand that is a number."""
+    name = Operands._fields[place]
+    try:
+        bits = packed("i" if TERMS[name].dtype == "int32" else "f", [number])
+    except OverflowError:
+        raise ArgumentError(f"{name} is {number}, which no {TERMS[name].dtype} holds") from None
+    return int.from_bytes(bits, "little")
+
+
 def as_rows(array: Array) -> Array:
     name, shape, strides, dtype, alignment_bytes = array
     if len(shape) != 2:
@@ -120,8 +147,10 @@ def as_rows(array: Array) -> Array:
         raise ArgumentError(
             f"{name} must be row-major, with adjacent columns; make a contiguous copy"
         )
-    # The stride of a lone row means nothing, and libraries put anything there.
-    row_stride = strides[0] if rows > 1 and columns else columns
+    # The stride of a lone row means nothing, and libraries put anything there. An aligned
+    # one spares an int8 row a copy.
+    lone_stride = padded_length(columns) if dtype == "int8" else columns
+    row_stride = strides[0] if rows > 1 and columns else lone_stride
     return Array(name, shape, (row_stride, 1), dtype, alignment_bytes)
 
 
@@ -135,14 +164,15 @@ def vector_stride(array: Array, count: int) -> int:
 
 
 def _grouped_strides(array: Array, groups: int, n: int) -> tuple[int, int]:
-    if array.shape not in ((groups, n), (groups, 1)):
+    if array.shape not in ((groups, n), (groups, 1), (groups, n, 1), (groups, 1, 1)):
         found = list(array.shape)
         raise ArgumentError(f"{array.name} must be [{groups}, {n}] or [{groups}, 1], not {found}")
     return array.strides[0], array.strides[1] * (array.shape[1] > 1)
 
 
-def check_int8_sums(k: int) -> None:
-    if k > MAX_K:
+def check_int8_sums(k: int, has_zero_points: bool = False) -> None:
+    if k > (limit := MAX_ZERO_POINT_K if has_zero_points else MAX_K):
         raise ArgumentError(
-            f"x and w have K = {k}, which could overflow int32; the limit is {MAX_K}"
+            f"x and w have K = {k}, which could overflow int32; the limit is {limit}"
+            + " with zero points" * has_zero_points
         )

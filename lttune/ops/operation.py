@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from lttune.cache.entry import Role, Settings
+from lttune.cache.entry import Entry, Role, Settings
 from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem, Shape
 from lttune.core.space import Space
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.machine import Machine
+from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import Bound
 from lttune.ops.arguments import Arguments
 
@@ -91,6 +92,18 @@ class Runnable(Protocol[_TakenCall]):
     def estimate(self, machine: Machine, problem: Problem, plan: Plan) -> float | None:
         """A rough time, if there is a rule for one. It compares only plans of one family."""
         return None
+
+    def doubt(self, machine: Machine, call: _TakenCall, row: Entry) -> str | None:
+        """Why the default should beat a row that fits, if the row never raced against it."""
+        return None
+
+    def stand_ins(self, machine: Machine, call: _TakenCall) -> Sequence[Plan]:
+        """Plans with the same bits as any other, the fastest first. The last fits every M."""
+        return ()
+
+    def builds(self, call: _TakenCall, plan: Plan) -> Sequence[Build]:
+        """What binding the plan would compile, if the operation has stand-ins."""
+        return ()
 
     def bind(self, machine: Machine, call: _TakenCall, plan: Plan) -> Bound:
         """Make a plan that fits the call ready to launch."""

@@ -1,18 +1,10 @@
 """The functions that run on a caller's arrays."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from lttune.cache.lookup import Cache
 from lttune.core.call import Operands
-from lttune.core.dtypes import DEQUANT_DTYPES
-from lttune.cuda import driver
-from lttune.cuda.arrays import ArrayKind, Layout, describe
-from lttune.cuda.driver import Gpu
-from lttune.kernels import quantize as quantize_kernel
 from lttune.ops import GATHER, GEMM, GEMM_DEQUANT
-from lttune.ops.arguments import Arguments
 from lttune.runtime.launching import run
 from lttune.runtime.rulebook import Rulebook
 
@@ -46,6 +38,8 @@ def gemm_dequant(
     *,
     x_scale: Any = None,
     bias: Any = None,
+    x_zero_point: Any = None,
+    w_sums: Any = None,
     out_dtype: Any = None,
     out: Any = None,
     constant_weights: bool = False,
@@ -57,11 +51,14 @@ def gemm_dequant(
     holds N of float32 or of the output's dtype. That dtype is float16, bfloat16 or float32: it
     follows `out`, else is bfloat16. Every step is rounded to float32, so all plans agree exactly.
 
+    For asymmetric x, x_zero_point holds 1 or M int32 values from -128 to 127, and w_sums the int32
+    sums of w's rows. Their product is taken from x @ w.T in int32, which is exact up to K = 65,793.
+
     `constant_weights` promises that no kernel still in flight on this stream writes w, which may
     then be fetched before that kernel ends.
     """
-    given = Operands(x, w, out, w_scale, x_scale, bias)
-    return run(GEMM_DEQUANT.name, given, out_dtype, constant_weights, cache)
+    given = Operands(x, w, out, w_scale, x_scale, bias, x_zero_point, w_sums)
+    return run(GEMM_DEQUANT.name, given, out_dtype, bool(constant_weights), cache)
 
 
 def gather_gemm_scatter(
@@ -88,42 +85,3 @@ def gather_gemm_scatter(
     book, experts = (rules._rules, None) if isinstance(rules, Rulebook) else (None, rules)
     given = Operands(x, w, out, w_scale, x_scale, bias, rules=experts)
     return run(GATHER.name, given, out_dtype, book, cache)
-
-
-class _Quantizer(NamedTuple):
-    gpu: Gpu
-    context: int
-    int8: Any
-    float32: Any
-    launch: Callable[[int, Sequence[int]], None]
-
-
-@lru_cache(maxsize=2**14)
-def _prepare_quantize(kind: ArrayKind, x: Layout, alignment: int) -> _Quantizer:
-    given = Arguments(kind, Operands(x, None, None), Operands(alignment, 0, 0))
-    rows = given.matrix("x", DEQUANT_DTYPES)
-    gpu, (m, k) = driver.get_gpu(given.device), rows.shape
-    with gpu.preparing():
-        launch = quantize_kernel.bind(gpu, m, k, rows.strides[0], rows.dtype, alignment)
-    context = driver.primary_context(gpu.index)
-    return _Quantizer(gpu, context, kind.dtype("int8"), kind.dtype("float32"), launch)
-
-
-def quantize(x: Any) -> tuple[Any, Any]:
-    """Return int8 values [M, K] and float32 scales [M], for `gemm_dequant`'s x and x_scale.
-
-    x is float16, bfloat16 or float32 [M, K]. A row's scale is its largest magnitude over 127, and
-    its values are x / scale rounded to the nearest, ties to even. An all-zero row gives zeros and
-    the scale 0. A row with NaN or infinity gives zeros and the scale NaN, so that its row of a
-    product is NaN.
-    """
-    kind, (layout,), (alignment,), (address,) = describe((x,))
-    gpu, context, int8, float32, launch = _prepare_quantize(kind, layout, alignment)
-    if driver.current_context() != context:
-        with gpu.active():
-            return quantize(x)
-    m, k = x.shape
-    values, scales = kind.empty((m, k), int8), kind.empty((m,), float32)
-    if m:
-        launch(kind.stream(gpu.index), (address, kind.address(values), kind.address(scales)))
-    return values, scales

@@ -6,15 +6,13 @@ from typing import TypeVar
 
 from lttune.cache.entry import Entry, Origin, Source
 from lttune.cache.lookup import Cache
-from lttune.cache.selection import select
+from lttune.cache.selection import MAX_M_FACTOR, reaches_down_to, select
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem
 from lttune.cuda.machine import Machine
 from lttune.errors import TuningError
 from lttune.ops.operation import Runnable
 
-# Far beyond its M, a row says nothing: a plan for 64 tokens can be many times too slow at 4096.
-_MAX_M_FACTOR = 2
 # Estimates that are closer than this factor decide nothing.
 _ESTIMATE_SLACK = 1.1
 
@@ -54,8 +52,12 @@ def choose(operation: Runnable[_Call], call: _Call, rows: Cache | None, machine:
 def _objection(
     operation: Runnable[_Call], call: _Call, asked: Problem, row: Entry, machine: Machine
 ) -> str | None:
-    if asked.m > _MAX_M_FACTOR * row.m:
+    if asked.m > MAX_M_FACTOR * row.m:
         return f"the cache is tuned only up to M={row.m}"
+    if not reaches_down_to(row, asked.m) and operation.default(machine, call):
+        return f"the cache has no row near this M; the next is M={row.m}"
+    if doubt := operation.doubt(machine, call, row):
+        return doubt
     if not operation.fit(machine, call, row.plan):
         return f"the cached plan does not fit this call ({row.plan})"
     # A tile that filled its waves at the row's M may now waste more than it gained there.

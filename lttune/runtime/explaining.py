@@ -6,7 +6,7 @@ from lttune.cache.lookup import Cache
 from lttune.core.dtypes import DEQUANT_DTYPES, dtype_name
 from lttune.core.problem import Shape
 from lttune.core.variant import asked_variant, checked_form
-from lttune.cuda import driver
+from lttune.cuda import compiling, driver
 from lttune.cuda.machine import machine_of
 from lttune.errors import ArgumentError
 from lttune.ops import GEMM, NAMES, operation_of, problems_of
@@ -32,7 +32,7 @@ def explain(
     """Say which plan a call on contiguous arrays gets on the current GPU, and why.
 
     The result prints as one line, and has `plan`, `cached` and `reason`. The arguments are those
-    of `tune`.
+    of `tune`. It waits for the plan to compile, so that the next such call runs it.
     """
     in_use = cache_in_use(cache)
     if op not in NAMES:
@@ -44,5 +44,8 @@ def explain(
     (problem,) = problems_of([Shape.checked(m, k, n, *form)], (op,), out_dtype, constant_weights)
     operation = operation_of(problem)
     gpu = driver.current_gpu()
+    call = operation.tuned_call(problem)
     with gpu.preparing():
-        return choose(operation, operation.tuned_call(problem), rows_of(in_use), machine_of(gpu))
+        choice = choose(operation, call, rows_of(in_use), machine_of(gpu))
+    compiling.compile_all(gpu, operation.builds(call, choice.plan))
+    return choice

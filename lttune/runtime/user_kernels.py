@@ -7,7 +7,6 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from lttune.ops.custom.arguments import Signature, UserArguments
 from lttune.ops.custom.operation import UserKernel
 from lttune.ops.custom.trial import Trial, checked_output
 from lttune.ops.operation import Goal
-from lttune.runtime.caches import CacheInUse, cache_in_use, rows_of
+from lttune.runtime.caches import CacheInUse, cache_in_use, kept_until_reload, rows_of
 from lttune.runtime.choice import choose, log_choice
 from lttune.tuning.backends.backend import Failure
 from lttune.tuning.backends.live import LiveBackend
@@ -86,7 +85,7 @@ def _grid(name: str, space: Mapping[str, Iterable[int]]) -> list[KernelPlan]:
     return [KernelPlan(name, tuple(sorted(params))) for params in itertools.product(*axes)]
 
 
-@lru_cache(maxsize=2**12)
+@kept_until_reload
 def _bound(kernel: UserKernel, device: int, arrays: Signature, in_use: CacheInUse) -> Bound:
     machine, call, rows = (
         machine_of(driver.get_gpu(device)),

@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from lttune.core.scheme import Scheme, padded_length
-from lttune.runtime import caches
-from lttune.runtime.calls import gemm_dequant, quantize
+from lttune.cuda.arrays import kind_of
+from lttune.runtime import quantizing
 from lttune.torch import plain
+
+_KIND = kind_of(Tensor)
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_has_override = torch.overrides.has_torch_function_unary
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def padded(weight: Tensor) -> Tensor:
@@ -38,8 +43,11 @@ def int8_linear(
     weight's rows, makes them asymmetric; static ones then have one int32 `input_zero_point`.
     With `rotate`, the weight must have been quantised from `plain.rotated` floats.
     """
-    terms = weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
-    return _op(x.detach(), *terms) if torch.compiler.is_compiling() else _linear(x, *terms)
+    rest = weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
+    # The dispatcher would cost more than the launches, so only a tracer is shown the operator.
+    if _is_compiling() or _has_override(x) or _count_dispatch_modes() or _is_tracing():
+        return _op(x.detach(), *rest)
+    return quantizing.linear(_KIND, x, *rest) if x.is_cuda else _linear(x, *rest)
 
 
 def _linear(
@@ -58,24 +66,17 @@ def _linear(
         scheme = Scheme(input_scale is not None, per_tensor, w_sums is not None, rotate)
         quantized = plain.quantize(x.detach(), scheme, input_scale, input_zero_point)
         return plain.gemm_dequant(quantized, weight, scale, bias).to(x.dtype)
-    rows = x.reshape(-1, x.shape[-1]) if x.dim() != 2 else x
-    values, x_scale = quantize(rows if rows.stride(1) == 1 else rows.contiguous())
-    y = gemm_dequant(
-        values,
-        weight,
-        scale,
-        x_scale=x_scale,
-        bias=bias,
-        out_dtype=x.dtype,
-        constant_weights=True,
-        cache=caches.load_once(cache) if cache else None,
-    )
-    return y.view(*x.shape[:-1], len(weight)) if x.dim() != 2 else y
+    rest = weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
+    return quantizing.linear(_KIND, x, *rest)
 
 
 def _fake_linear(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-_op = torch.library.custom_op("lttune::int8_linear", _linear, mutates_args=())
-_op.register_fake(_fake_linear)
+# torch.library.custom_op would add three layers of Python to each call of a compiled model.
+_library = torch.library.Library("lttune", "FRAGMENT")
+_library.define("int8_linear" + torch.library.infer_schema(_linear, mutates_args=()))
+_library.impl("int8_linear", _linear, "CompositeExplicitAutograd")
+torch.library.register_fake("lttune::int8_linear", _fake_linear, lib=_library)
+_op = torch.ops.lttune.int8_linear.default

@@ -42,7 +42,7 @@ def tune(
         out_dtype=dtype or _activation_dtype(model),
         constant_weights=True,
     )
-    caches.load_once.cache_clear()
+    caches.replace_rows({str(Path(path).absolute()): cache})
     for layer in layers:
         layer.cache = str(Path(path).absolute())
     return cache

@@ -1,64 +1,96 @@
 """Every kernel compiles without a remark.
 
-All combinations would take many minutes. So each tile is compiled once for each architecture,
-while the output dtypes, with whole or ragged rows, take turns.
+All combinations would take many minutes. So each tile is compiled for two architectures, while
+these and the outputs take turns: each dtype, with whole or ragged rows, and zero points.
 """
 
 import itertools
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lttune.core.call import Call
+from lttune.core.call import Call, TermLayout, addresses
 from lttune.core.dtypes import DEQUANT_DTYPES, FP8, HALF_DTYPES
 from lttune.core.problem import Problem
 from lttune.core.resources import data_folder
+from lttune.core.scheme import Scheme
 from lttune.cuda import nvrtc
 from lttune.cuda.checking import reference, workbench
-from lttune.kernels import fused, gather_tiles, quantize
+from lttune.kernels import decode, fused, gather_tiles, quantize, realign
 from lttune.kernels.binding import gemm_build
+from lttune.kernels.quantize import QuantizeCall
 from lttune.ops import GATHER
-from lttune.ops.dense import float_gemm
 from lttune.ops.gather import plans as gather_plans
+from tests.dry_gpu import GPUS, DryGpu
 
-ARCHS = (80, 89, 90, 120)
-ONLY_ON = {"hopper": (90,)}
+GPU_OF = {gpu.arch: gpu for gpu in GPUS}
+ARCHS, FUSED_ARCHS = tuple(GPU_OF), tuple(GPU_OF)[1:]
+ONLY_ON = {"hopper": (90,)} | dict.fromkeys(("ampere", "decode", "gather", "route"), FUSED_ARCHS)
 WHOLE_N, RAGGED_N = 4096, 4099
+ZERO_POINTS = TermLayout("x_zero_point", dtype="int32"), TermLayout("w_sums", dtype="int32")
 
 
 def calls(dtypes):
     """Each kind of output in turn. Their count is odd, so each meets every architecture."""
-    outputs = [*itertools.product(dtypes, (WHOLE_N, RAGGED_N)), (dtypes[0], WHOLE_N)]
-    return [Call.dense(Problem(8, 4096, n, out_dtype=dtype)) for dtype, n in outputs]
+    outputs = itertools.product(dtypes, (WHOLE_N, RAGGED_N))
+    found = [Call.dense(Problem(8, 4096, n, out_dtype=dtype)) for dtype, n in outputs]
+    return [*found, found[0]._replace(terms=found[0].terms + ZERO_POINTS)]
+
+
+def tiles(name):
+    family = fused.FAMILIES[name].family
+    return [family.axes[0].applied(family.origins[0], tile) for tile in family.axes[0].values]
+
+
+def quantize_builds():
+    """Every scheme, while dtypes and alignments take turns."""
+    layouts = itertools.cycle(itertools.product((4096, 3420, 13653), DEQUANT_DTYPES))
+    for scheme in itertools.starmap(Scheme, itertools.product((False, True), repeat=4)):
+        k, dtype = next(layouts)
+        if not (scheme.static and scheme.per_tensor):
+            yield quantize.build(QuantizeCall(8, k, dtype, k, 256, k, scheme))
 
 
 def gather_jobs():
     """Every int8 tile and every fifth float one, while sizes, outputs and architectures rotate."""
-    archs, sizes = itertools.cycle(ARCHS), itertools.cycle([(64, 64), (5, 3), (6, 12)])
+    archs, sizes = itertools.cycle(FUSED_ARCHS), itertools.cycle([(64, 64), (5, 3), (6, 12)])
     for dtype in GATHER.dtypes:
-        tiles = list(gather_tiles.tiles(dtype).values())
+        known = list(gather_tiles.tiles(dtype).values())
         outputs = itertools.cycle(DEQUANT_DTYPES[::-1] if dtype == "int8" else [dtype])
-        for tile in tiles[:: 1 if dtype == "int8" else 5]:
+        for tile in known[:: 1 if dtype == "int8" else 5]:
             problem = Problem(8, *next(sizes), GATHER.name, dtype, next(outputs), "experts4")
             yield gather_plans.build(GATHER.tuned_call(problem), tile), next(archs)
 
 
 def all_jobs():
-    builds = [workbench.BUILD, reference.COMPARE_BUILD, gather_plans.ROUTE_BUILD]
+    builds = [workbench.BUILD, reference.COMPARE_BUILD, realign.BUILD, *quantize_builds()]
     builds += map(reference.product_build, (*GATHER.dtypes, *HALF_DTYPES, FP8))
     builds += [gemm_build(call, "gemm/dequant") for call in calls(DEQUANT_DTYPES)]
     for dtype, out_dtype in ("bfloat16", "bfloat16"), ("float16", "float32"), (FP8, "float16"):
         call = Call.dense(Problem(8, 64, 64, "gemm", dtype, out_dtype))
-        builds += [float_gemm.plain_build(call), gemm_build(call, "operands/copy_terms")]
-    builds += itertools.starmap(quantize.build, itertools.product(DEQUANT_DTYPES, (True, False)))
-    jobs = list(itertools.product(dict.fromkeys(builds), ARCHS))
-    for name, kernel in fused.FAMILIES.items():
-        tiles, turns = kernel.axes[0], itertools.cycle(calls((*DEQUANT_DTYPES, "int32")))
-        for tile, arch in itertools.product(tiles.values, ONLY_ON.get(name, ARCHS)):
-            plan = tiles.applied(kernel.family.origins[0], tile)
-            jobs.append((fused.build(next(turns), plan), arch))
+        builds += [*fused.builds(call, *tiles("plain")), gemm_build(call, "operands/copy_terms")]
+    builds += [fused.builds(call, *tiles("plain"))[0] for call in calls(DEQUANT_DTYPES)]
+    jobs = [(gather_plans.ROUTE_BUILD, arch) for arch in FUSED_ARCHS]
+    for _, same_source in itertools.groupby(sorted(set(builds)), lambda build: build.source):
+        jobs += in_turns(list(same_source), ARCHS)
+    for name in "hopper", "ampere", "decode":
+        turns = itertools.cycle(calls((*DEQUANT_DTYPES, "int32")))
+        for plan, arch in in_turns(tiles(name), ONLY_ON[name]):
+            call = next(call for call in turns if fused.fits(GPU_OF[arch], call, plan))
+            jobs.append((fused.builds(call, plan)[0], arch))
+    call = calls(DEQUANT_DTYPES)[0]
+    for rotate, arch in (False, 90), (True, 86):
+        first = QuantizeCall(1, 4096, "bfloat16", 4096, 256, 4096, Scheme(rotate=rotate))
+        jobs.append((decode.quantizing_build(call, first, tiles("decode")[0].settings), arch))
     return [*jobs, *gather_jobs()]
+
+
+def in_turns(items, archs):
+    """Each item on two architectures, or on more where that leaves one of them out."""
+    count = min(len(archs), max(2, -(-len(archs) // len(items))))
+    return list(zip([item for item in items for _ in range(count)], itertools.cycle(archs)))
 
 
 JOBS = all_jobs()
@@ -91,3 +123,21 @@ def test_each_source_meets_every_architecture_and_output(source):
     if source in ("dequant", *fused.FAMILIES):
         outputs = {(macros["OUT_DTYPE"], macros["WHOLE_VECTORS"]) for macros, _ in own}
         assert outputs >= set(itertools.product(DEQUANT_DTYPES, (0, 1)))
+        assert any("HAS_X_ZERO_POINT" in macros for macros, _ in own)
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+def test_the_fullest_plan_is_within_the_shared_memory(gpu, monkeypatch):
+    """The compiler says how much is static, so a wrong count of it would show."""
+    dry, call = DryGpu(monkeypatch, gpu), calls(DEQUANT_DTYPES)[-1]._replace(m=512)
+    for plan in itertools.chain(*map(tiles, fused.FAMILIES)):
+        if fused.fits(gpu, call, plan):
+            fused.bind(gpu, call, plan).launch(0, addresses(), 0)
+
+    def rough_bytes(launch):
+        macros = dict(launch.build.macros)
+        return launch.shared_bytes + 24 * macros.get("TILE_N", 0) + 16 * macros.get("TILE_M", 0)
+
+    fullest = max(dry.launches, key=rough_bytes)
+    log = nvrtc.compile_build(fullest.build, gpu.arch, "--ptxas-options=-v")[1]
+    assert fullest.shared_bytes + int(re.search(r"(\d+) bytes smem", log)[1]) <= gpu.shared_bytes

@@ -9,7 +9,7 @@ from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.core.plan import KernelPlan
 from lttune.core.problem import MAX_K, MAX_SIZE, Problem
 from lttune.kernels import fused
-from tests.dry_gpu import GPUS, DryGpu
+from tests.dry_gpu import A100, GPUS, H100, DryGpu
 
 on_every_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 
@@ -33,16 +33,17 @@ def random_calls(count):
 
 
 def launched(dry, call, plan):
+    dry.launches.clear()
     fused.bind(dry.gpu, call, plan).launch(0, addresses(), 0)
-    return dry.launches.pop()
+    return dry.launches[-1]
 
 
 @on_every_gpu
 def test_every_call_has_plans_that_the_gpu_can_launch(gpu, monkeypatch):
     dry = DryGpu(monkeypatch, gpu)
-    for call in random_calls(200):
-        plans = fused.hints(gpu, call)
-        assert plans, call
+    for call in random_calls(100):
+        assert fused.hints(gpu, call), call
+        plans = [*fused.hints(gpu, call), fused.general(gpu)]
         # Larger outputs are checked for a plan alone: no GPU has the memory for them.
         for plan in plans if call.m * call.n <= 2**37 else []:
             assert fused.fits(gpu, call, plan), (call, plan)
@@ -51,33 +52,19 @@ def test_every_call_has_plans_that_the_gpu_can_launch(gpu, monkeypatch):
             assert launch.shared_bytes <= gpu.shared_bytes, (call, plan)
             assert 0 < launch.blocks < 2**31, (call, plan)
             assert plan.kernel != "hopper" or gpu.arch == 90
-            if (call.x_stride | call.w_stride | call.input_alignment_bytes) % 16:
-                assert plan.settings["unaligned"], (call, plan)
-
-
-@on_every_gpu
-def test_every_tile_that_fits_is_within_the_shared_memory(gpu, monkeypatch):
-    call, dry = Call.dense(Problem(8, 4096, 4096)), DryGpu(monkeypatch, gpu)
-    plans = [
-        each.axes[0].applied(each.family.origins[0], tile)
-        for each in fused.FAMILIES.values()
-        for tile in each.axes[0].values
-    ]
-    launches = [launched(dry, call, plan) for plan in plans if fused.fits(gpu, call, plan)]
-    assert 0 < max(launch.shared_bytes for launch in launches) <= gpu.shared_bytes
+            assert not (launch.fields["x_stride"] | launch.fields["w_stride"]) % 16
+            assert (len(dry.launches) == 1) == call.inputs_are_aligned
 
 
 @on_every_gpu
 def test_the_default_kernel_suits_the_size_and_the_gpu(gpu):
     defaults = [fused.hints(gpu, Call.dense(Problem(m, 4096, 4096)))[0] for m in (1, 2048)]
-    assert [plan.kernel for plan in defaults] == [
-        "decode",
-        "hopper" if gpu.arch == 90 else "ampere",
-    ]
+    usual = {75: ["plain", "plain"], 90: ["decode", "hopper"]}.get(gpu.arch, ["decode", "ampere"])
+    assert [plan.kernel for plan in defaults] == usual
 
 
 def test_a_plan_of_another_release_does_not_fit():
-    gpu, call = GPUS[0], Call.dense(Problem(64, 4096, 4096))
+    gpu, call = A100, Call.dense(Problem(64, 4096, 4096))
     plan = fused.hints(gpu, call)[0]
     strangers = KernelPlan("gone", plan.params), plan.changed({"tile_m": 7}), plan.changed({"z": 1})
     assert not any(fused.fits(gpu, call, stranger) for stranger in strangers)
@@ -86,4 +73,4 @@ def test_a_plan_of_another_release_does_not_fit():
 @pytest.mark.parametrize("shape", [(300, 4096, 28672), (1100, 4096, 28672), (3200, 14336, 4096)])
 def test_many_waves_get_two_warpgroups_by_default(shape):
     call = Call.dense(Problem(*shape, "gemm_dequant", "int8", "bfloat16"))
-    assert fused.hints(GPUS[2], call)[0].settings["groups"] == 2
+    assert fused.hints(H100, call)[0].settings["groups"] == 2

@@ -13,3 +13,8 @@ def dry(monkeypatch, torch):
     gpu = DryGpu(monkeypatch)
     gpu.use_cpu_tensors(monkeypatch, torch)
     return gpu
+
+
+@pytest.fixture
+def int8(torch):
+    return lambda *shape: torch.zeros(shape, dtype=torch.int8)

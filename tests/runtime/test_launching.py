@@ -5,11 +5,12 @@ import struct
 import pytest
 
 import lttune
-
-
-@pytest.fixture
-def int8(torch):
-    return lambda *shape: torch.zeros(shape, dtype=torch.int8)
+from lttune.cache.entry import Entry, Origin, Role, Settings, Source
+from lttune.cache.writing import CacheFile
+from lttune.core.problem import Problem
+from lttune.kernels.ampere import GENERAL
+from lttune.kernels.plain import PLAIN
+from lttune.runtime import caches, launching
 
 
 @pytest.mark.parametrize(("m", "kernel"), [(3, "decode"), (300, "hopper")])
@@ -67,3 +68,101 @@ def test_wrong_arguments_are_named(dry, torch, int8):
     }.items():
         with pytest.raises(lttune.Error, match=message):
             lttune.gemm_dequant(**arguments | changes)
+
+
+def test_zero_points_come_with_sums_and_a_lower_limit(dry, torch, int8):
+    x, w, w_sums = int8(4, 64), int8(8, 64), torch.zeros(8, dtype=torch.int32)
+    lttune.gemm_dequant(x, w, 1.0, x_zero_point=-3, w_sums=w_sums)
+    (launch,) = dry.launches
+    assert ("HAS_X_ZERO_POINT", 1) in launch.build.macros
+    assert launch.fields["x_zero_point.data"] == 2**32 - 3
+    assert launch.fields["w_sums.data"] == w_sums.data_ptr()
+    for message, inputs, terms in [
+        ("go together", (x, w), {"x_zero_point": 1}),
+        ("x_zero_point must be a PyTorch array", (x, w), {"x_zero_point": 0.5, "w_sums": w_sums}),
+        ("no int32 holds", (x, w), {"x_zero_point": 2**31, "w_sums": w_sums}),
+        ("limit is 65793", (int8(1, 65794), int8(8, 65794)), {"x_zero_point": 1, "w_sums": w_sums}),
+    ]:
+        with pytest.raises(lttune.Error, match=message):
+            lttune.gemm_dequant(*inputs, 1.0, **terms)
+
+
+def test_only_rows_that_are_not_aligned_are_copied(dry, int8):
+    x, w = int8(40, 3420), int8(96, 3424)[:, :3420]
+    lttune.gemm_dequant(x, w, 1.0, constant_weights=True)
+    copy, gemm = (launch.fields for launch in dry.launches)
+    assert (copy["from"], copy["stride"], copy["rows"]) == (x.data_ptr(), 3420, 40)
+    assert (gemm["x"], gemm["x_stride"], gemm["w"]) == (copy["to"], 3424, w.data_ptr())
+    assert gemm["constant_weights"]
+
+    lttune.gemm_dequant(x[:1], w.contiguous(), 1.0, constant_weights=True)
+    copy, gemm = dry.launches[2:]
+    assert (gemm.name, gemm.fields["x"], gemm.fields["w"]) == (
+        "decode",
+        x.data_ptr(),
+        copy.fields["to"],
+    )
+    assert not gemm.fields["constant_weights"], "the copy has only just written them"
+
+
+def test_out_may_share_a_buffer_with_an_input_but_no_byte(dry, torch, int8):
+    buffer, w = int8(8, 128), int8(32, 64)
+    x = buffer[:, :64]
+    lttune.gemm_dequant(x, w, 1.0, out=buffer[:, 64:].view(torch.bfloat16))
+    assert len(dry.launches) == 1
+    with pytest.raises(lttune.Error, match="out overlaps x"):
+        lttune.gemm_dequant(x, w, 1.0, out=buffer[:, 62:126].view(torch.bfloat16))
+    out = torch.ones(8, 32)
+    with pytest.raises(lttune.Error, match="out overlaps w_scale"):
+        lttune.gemm_dequant(x, w, out[7], out=out)
+
+
+def test_a_scale_that_changes_is_prepared_once(dry, int8):
+    x, w = int8(4, 64), int8(8, 64)
+    for step in range(50):
+        lttune.gemm_dequant(x, w, 1.0, x_scale=step / 7, constant_weights=None)
+    assert launching._prepare.cache_info().currsize == 1
+    assert len({launch.fields["x_scale.data"] for launch in dry.launches}) == 50
+
+
+def test_experts_take_a_column_of_scales_each(dry, torch, int8):
+    experts, w_scale = torch.zeros(5, 2, dtype=torch.int64), torch.ones(4, 32, 1)
+    lttune.gather_gemm_scatter(int8(5, 64), int8(4, 32, 64), experts, w_scale=w_scale)
+    assert [dry.launches[1].fields[f"w_scale.{s}"] for s in ("group_stride", "stride")] == [32, 1]
+
+
+def test_a_launch_follows_its_operands_device(dry, torch, int8):
+    dry.device, dry.stream = 1, 77
+    lttune.gemm_dequant(int8(4, 64), int8(8, 64), 1.0)
+    lttune.quantize(torch.ones(4, 64))
+    assert [(launch.device, launch.stream) for launch in dry.launches] == [(0, 77)] * 2
+    assert dry.device == 1
+
+
+def test_reload_takes_a_retuned_file_and_keeps_the_old_rows_if_it_is_bad(
+    dry, int8, tmp_path, monkeypatch
+):
+    path, x, w = tmp_path / "cache.csv", int8(4, 64), int8(8, 64)
+    monkeypatch.setattr(caches, "_loaded", {})
+    monkeypatch.setenv("LTTUNE_CACHE", str(path))
+
+    def tune(plan):
+        problem = Problem(4, 64, 8, "gemm_dequant", "int8", "bfloat16")
+        path.unlink(missing_ok=True)
+        origin = Origin(Source.MEASURED, dry.gpu.name, "13.1.0", Settings())
+        CacheFile(path).append([Entry(problem, plan, 1.0, 0, Role.BEST, origin)])
+
+    def kernel():
+        lttune.gemm_dequant(x, w, 1.0)
+        return dry.launches[-1].name
+
+    tune(PLAIN)
+    assert kernel() == "plain"
+    tune(GENERAL)
+    assert kernel() == "plain"
+    lttune.reload()
+    assert kernel() == "ampere"
+    path.unlink()
+    with pytest.raises(lttune.Error, match=r"cache\.csv"):
+        lttune.reload()
+    assert kernel() == "ampere"

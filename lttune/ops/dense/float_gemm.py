@@ -1,39 +1,39 @@
 """bfloat16, float16 and fp8 on cuBLASLt, with a bias and, for fp8, scales."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.core.call import TERMS, Call, Operands
 from lttune.core.dtypes import FP8, HALF_DTYPES
-from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
+from lttune.core.plan import Fit, LtPlan, Plan
 from lttune.core.problem import Problem, Shape
 from lttune.core.space import Space
 from lttune.core.variant import Variant
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.functions import Function
 from lttune.cuda.machine import Machine
-from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import Bound, aligned, bind_gemm, gemm_build
+from lttune.kernels.plain import PLAIN, Plain
 from lttune.ops.dense import float_space, lt_plans
 from lttune.ops.dense.arguments import gemm_call
 from lttune.ops.dense.rig import FloatRig
 from lttune.ops.operation import Budget, Goal, Operation
 
-_TILE, _THREADS = 64, 256  # As in plain.cu.
+_THREADS = 256
 _TERM_ALIGNMENT_BYTES = 16
-PLAIN = KernelPlan.of("plain", tile_m=_TILE, tile_n=_TILE)
+_NO_FP8 = (
+    "cuBLASLt has no fp8 algorithm for K={call.k} N={call.n} here, so a far slower kernel runs. It "
+    "needs sm_89 and multiples of 16; for a scale for each row, sm_90 and cuBLASLt 12.9"
+)
 # About a hundred plans. The library takes 5 ms to load each kernel that it has not run yet, and
 # six times as many plans gain under 0.3%.
 _GOAL = Goal(budget=Budget(ms=14, launches=30, new_ground=1.4))
 # From this M on, even a short float GEMM meets the power limit when it is run again and again.
 # An H100's clock takes about 60 ms to come down to it.
 _POWER_LIMITED_M, _POWER_LIMITED_GOAL = 256, replace(_GOAL, load_ms=80)
-
-
-def plain_build(call: Call) -> Build:
-    return gemm_build(call, "gemm/plain", in_dtype=call.dtype)
 
 
 def cublaslt_reads_terms(call: Call) -> bool:
@@ -111,7 +111,8 @@ class FloatGemm(Operation[Call]):
 
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
         if not isinstance(plan, LtPlan):
-            blocks = math.ceil(call.m / _TILE) * math.ceil(call.n / _TILE)
-            return bind_gemm(Function(machine.gpu, plain_build(call), _THREADS), blocks, call)
+            if call.dtype == FP8:
+                warnings.warn(_NO_FP8.format(call=call), RuntimeWarning, stacklevel=1)
+            return Plain().bind(machine.gpu, call, plan.settings)
         matmul = lt_plans.bind(machine, call, plan)
         return matmul if cublaslt_reads_terms(call) else _after_copying_terms(machine, call, matmul)

@@ -11,7 +11,7 @@ from lttune.core.problem import Problem, Shape
 from lttune.core.space import Space
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.machine import Machine
-from lttune.kernels import fused
+from lttune.kernels import fused, realign
 from lttune.kernels.binding import Bound
 from lttune.ops.dense import lt_plans
 from lttune.ops.dense.arguments import gemm_call
@@ -47,9 +47,15 @@ class Gemm(Int8Gemm):
         reaches = buckets.reaches(problem.shape for problem in problems)
         return {problem: (Goal(), _paddle_goal(reaches[problem.shape])) for problem in problems}
 
-    def default(self, machine: Machine, call: Call) -> Plan:
-        picks = lt_plans.heuristic(machine, call, DEFAULT_WORKSPACE_BYTES, 1)
-        return picks[0] if picks else fused.hints(machine.gpu, call)[0]
+    def _prefers_fused(self, machine: Machine, call: Call) -> bool:
+        return self._outruns_cublaslt(machine, call)
+
+    def _lt_picks(self, machine: Machine, call: Call) -> Sequence[Plan]:
+        return lt_plans.heuristic(machine, call, DEFAULT_WORKSPACE_BYTES, 1)
+
+    def stand_ins(self, machine: Machine, call: Call) -> Sequence[Plan]:
+        """cuBLASLt's own plans need no compiler."""
+        return super().stand_ins(machine, call) if self._prefers_fused(machine, call) else ()
 
     def _bind_lt(self, machine: Machine, call: Call, plan: LtPlan) -> Bound:
         return lt_plans.bind(machine, call, plan)
@@ -65,4 +71,7 @@ class Gemm(Int8Gemm):
         return Space(hints, lt_plans.families(machine), check)
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:
-        return Int8Rig(bench, problem, settings, self, settings.workspace_limit_bytes)
+        copies_bytes = realign.scratch_bytes(Call.dense(problem))
+        return Int8Rig(
+            bench, problem, settings, self, copies_bytes + settings.workspace_limit_bytes
+        )

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from lttune.cache.entry import Settings
+from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.core.call import Call
 from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
 from lttune.core.problem import Problem, Shape
+from lttune.core.scheme import padded_length
 from lttune.core.space import Space
 from lttune.cuda import compiling
 from lttune.cuda.checking.workbench import Workbench
+from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
 from lttune.cuda.machine import Machine
+from lttune.cuda.nvrtc import Build
 from lttune.kernels import fused
 from lttune.kernels.binding import Bound
 from lttune.ops.dense import lt_plans, unfused
@@ -32,8 +35,22 @@ class GemmDequant(Int8Gemm):
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
         return dict.fromkeys(problems, (Goal(),))
 
-    def default(self, machine: Machine, call: Call) -> Plan:
-        return fused.hints(machine.gpu, call)[0]
+    def tuned_call(self, problem: Problem) -> Call:
+        """Its rows are padded, as a layer's are."""
+        stride = padded_length(problem.k)
+        return Call.dense(problem)._replace(x_stride=stride, w_stride=stride)
+
+    def _prefers_fused(self, machine: Machine, call: Call) -> bool:
+        return machine.gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS
+
+    def _lt_picks(self, machine: Machine, call: Call) -> Sequence[Plan]:
+        picks = lt_plans.heuristic(
+            machine, unfused.slice_calls(call)[0], DEFAULT_WORKSPACE_BYTES, 2
+        )
+        return [plan for plan in picks if unfused.fit(machine, call, plan)]
+
+    def builds(self, call: Call, plan: Plan) -> Sequence[Build]:
+        return [unfused.build(call)] if isinstance(plan, LtPlan) else super().builds(call, plan)
 
     def _bind_lt(self, machine: Machine, call: Call, plan: LtPlan) -> Bound:
         return unfused.bind(machine, call, plan)
@@ -43,23 +60,25 @@ class GemmDequant(Int8Gemm):
 
     def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         """cuBLASLt's grids are left out: its winner for this shape comes over from `gemm`."""
-        call = Call.dense(problem)
+        call = self.tuned_call(problem)
 
         def check(plan: Plan) -> Fit | None:
             if isinstance(plan, KernelPlan):
                 return Fit() if fused.could_win(machine.gpu, call, plan) else None
+            if self._outruns_cublaslt(machine, call):
+                return None
             needs = self._fit_lt(machine, call, plan)
             return needs if needs and needs.workspace_bytes <= workspace_bytes else None
 
-        first_slice = unfused.slice_calls(call)[0]
-        hints: list[Plan] = [
-            *fused.hints(machine.gpu, call),
-            *lt_plans.heuristic(machine, first_slice, workspace_bytes, 2),
-        ]
+        own, picks = (
+            fused.hints(machine.gpu, call),
+            list(filter(check, self._lt_picks(machine, call))),
+        )
+        hints = [*own, *picks] if self._prefers_fused(machine, call) else [*picks, *own]
         space = Space(hints, [each.family for each in fused.FAMILIES.values()], check)
         # Compiling all of them at once uses every core; compiling as the search asks would not.
         starts = (plan for family in space.families for plan in space.starts(family))
-        builds = [fused.build(call, plan) for plan in starts if isinstance(plan, KernelPlan)]
+        builds = [build for plan in starts for build in self.builds(call, plan)]
         compiling.compile_all(machine.gpu, [*builds, unfused.build(call)])
         return space
 

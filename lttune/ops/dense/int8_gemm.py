@@ -3,10 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
+from lttune.cache.entry import Entry, Role
 from lttune.core.call import Call
 from lttune.core.plan import Fit, LtPlan, Plan
 from lttune.core.problem import Problem
+from lttune.core.scheme import ROW_BYTES
+from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
+from lttune.cuda.functions import FIRST_ARCH_WITH_CLUSTERS
 from lttune.cuda.machine import Machine
+from lttune.cuda.nvrtc import Build
 from lttune.kernels import fused
 from lttune.kernels.binding import Bound
 from lttune.ops.dense import lt_plans
@@ -27,6 +32,13 @@ class Int8Gemm(Operation[Call]):
         return [call.problem(op) for op in self.served_by]
 
     @abstractmethod
+    def _prefers_fused(self, machine: Machine, call: Call) -> bool:
+        """Whether the default is one of our kernels even where cuBLASLt has an algorithm."""
+
+    @abstractmethod
+    def _lt_picks(self, machine: Machine, call: Call) -> Sequence[Plan]: ...
+
+    @abstractmethod
     def _fit_lt(self, machine: Machine, call: Call, plan: LtPlan) -> Fit | None: ...
 
     @abstractmethod
@@ -40,7 +52,31 @@ class Int8Gemm(Operation[Call]):
     def estimate(self, machine: Machine, problem: Problem, plan: Plan) -> float | None:
         if isinstance(plan, LtPlan):
             return None
-        return fused.estimate(machine.gpu, Call.dense(problem), plan)
+        return fused.estimate(machine.gpu, self.tuned_call(problem), plan)
+
+    def _outruns_cublaslt(self, machine: Machine, call: Call) -> bool:
+        """Its algorithms for rows that are not aligned are many times slower, if it has any."""
+        is_ragged = call.k % ROW_BYTES or not call.inputs_are_aligned
+        return machine.gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and bool(is_ragged)
+
+    def default(self, machine: Machine, call: Call) -> Plan:
+        picks = [] if self._prefers_fused(machine, call) else self._lt_picks(machine, call)
+        return (picks or fused.hints(machine.gpu, call))[0]
+
+    def doubt(self, machine: Machine, call: Call, row: Entry) -> str | None:
+        if row.problem.op != self.name and self._prefers_fused(machine, call):
+            return f"the cache has only {row.problem.op} rows, which never raced a fused kernel"
+        if isinstance(row.plan, LtPlan) and self._outruns_cublaslt(machine, call):
+            return "cuBLASLt is slow on rows that are not aligned"
+        if row.role is Role.PADDLE and machine.gpu.arch >= FIRST_ARCH_WITH_CLUSTERS:
+            return "Paddle's rows have no cluster shape, and often lose on this GPU"
+        return None
+
+    def stand_ins(self, machine: Machine, call: Call) -> Sequence[Plan]:
+        return *fused.hints(machine.gpu, call), fused.general(machine.gpu)
+
+    def builds(self, call: Call, plan: Plan) -> Sequence[Build]:
+        return () if isinstance(plan, LtPlan) else fused.builds(call, plan)
 
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
         if isinstance(plan, LtPlan):

@@ -95,14 +95,20 @@ def families(machine: Machine, types: Types = INT8) -> tuple[Family, ...]:
     return tuple(found)
 
 
+def _takes(call: Call) -> bool:
+    """On int8 rows that start within a word, its check passes algorithms that then fail."""
+    starts = call.input_alignment_bytes | call.x_stride | call.w_stride
+    return call.rows_do_not_overlap and not (call.dtype == "int8" and starts % 4)
+
+
 def heuristic(machine: Machine, call: Call, workspace_bytes: int, count: int) -> list[LtPlan]:
-    if not call.rows_do_not_overlap:
+    if not _takes(call):
         return []
     return machine.matmul(call).heuristic(workspace_bytes, count)
 
 
 def fit(machine: Machine, call: Call, plan: LtPlan) -> Fit | None:
-    return _fit(machine.matmul(call), plan) if call.rows_do_not_overlap else None
+    return _fit(machine.matmul(call), plan) if _takes(call) else None
 
 
 def checker(

@@ -32,11 +32,11 @@ class GemmRig(ABC):
     ) -> None:
         self._bench, self._problem, self._operation = bench, problem, operation
         self._call, item_bytes = operation.tuned_call(problem), ITEM_BYTES[problem.dtype]
-        self._copy_bytes = math.ceil(problem.n * problem.k * item_bytes / 512) * 512
+        self._copy_bytes = math.ceil(problem.n * self._call.w_stride * item_bytes / 512) * 512
         self._copies = 1 if settings.warm else bench.cold_copies(self._copy_bytes)
         sizes_bytes = {
             OUTPUT: output_bytes(problem),
-            ACTIVATIONS: problem.m * problem.k * item_bytes,
+            ACTIVATIONS: problem.m * self._call.x_stride * item_bytes,
             WEIGHTS: self._copies * self._copy_bytes,
             SCRATCH: scratch_bytes,
         }
@@ -85,10 +85,10 @@ class Int8Rig(GemmRig):
 
     @cached_property
     def _expected(self) -> bytes:
-        return self._bench.checksums(self._problem, self._at, of_reference=True)
+        return self._bench.checksums(self._call, self._at, of_reference=True)
 
     def _output_is_right(self) -> bool:
-        return self._bench.checksums(self._problem, self._at, of_reference=False) == self._expected
+        return self._bench.checksums(self._call, self._at, of_reference=False) == self._expected
 
 
 class FloatRig(GemmRig):

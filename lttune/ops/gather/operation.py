@@ -12,8 +12,10 @@ from lttune.core.space import Space
 from lttune.core.variant import Variant
 from lttune.cuda import compiling
 from lttune.cuda.checking.workbench import Workbench
+from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
 from lttune.cuda.machine import Machine
-from lttune.errors import ArgumentError
+from lttune.cuda.nvrtc import Build
+from lttune.errors import ArgumentError, TuningError
 from lttune.kernels import gather_tiles
 from lttune.kernels.binding import Bound
 from lttune.kernels.gather_tiles import TILE_ROWS, Tile
@@ -35,6 +37,12 @@ def _likely(call: GatherCall) -> list[Tile]:
     )
 
 
+def _check_arch(machine: Machine) -> None:
+    if machine.gpu.arch < FIRST_ARCH_WITH_FUSED_KERNELS:
+        needed = f"sm_{FIRST_ARCH_WITH_FUSED_KERNELS} or later"
+        raise TuningError(f"gather_gemm_scatter needs {needed}, not sm_{machine.gpu.arch}")
+
+
 class GatherGemmScatter(Operation[GatherCall]):
     name = "gather_gemm_scatter"
     dtypes = GATHER_DTYPES
@@ -54,6 +62,7 @@ class GatherGemmScatter(Operation[GatherCall]):
 
     def space(self, machine: Machine, problem: Problem, workspace_bytes: int) -> Space:
         """So few tiles suit a shape that all of them are screened."""
+        _check_arch(machine)
         call = self.tuned_call(problem)
         builds = [gather_plans.build(call, tile) for tile in _likely(call)]
         compiling.compile_all(machine.gpu, builds)
@@ -61,6 +70,7 @@ class GatherGemmScatter(Operation[GatherCall]):
         return Space(plans, [], lambda plan: Fit() if plan in plans else None)
 
     def fit(self, machine: Machine, call: GatherCall, plan: Plan) -> Fit | None:
+        _check_arch(machine)
         return Fit() if gather_tiles.tile_of(call.dtype, plan) else None
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> GatherRig:
@@ -90,7 +100,16 @@ class GatherGemmScatter(Operation[GatherCall]):
         return [call.first.problem(self.name)._replace(m=call.pairs, variant=str(call.variant))]
 
     def default(self, machine: Machine, call: GatherCall) -> Plan:
+        _check_arch(machine)
         return _likely(call)[0].plan
+
+    def stand_ins(self, machine: Machine, call: GatherCall) -> Sequence[Plan]:
+        if call.dtype != "int8":
+            return ()
+        return [tile.plan for tile in (*_likely(call), gather_tiles.GENERAL_INT8_TILE)]
+
+    def builds(self, call: GatherCall, plan: Plan) -> Sequence[Build]:
+        return gather_plans.build(call, Tile(**plan.settings)), gather_plans.ROUTE_BUILD
 
     def bind(self, machine: Machine, call: GatherCall, plan: Plan) -> Bound:
         tile = gather_tiles.tile_of(call.dtype, plan)

@@ -1,0 +1,103 @@
+"""A call with its plan bound, which never waits for a compiler once its layer has run.
+
+Every int8 plan gives the same bits. So while the chosen plan compiles in the background, one that
+is already loaded stands in for it. To be sure of one, a layer's first call also loads a general
+plan that fits any M.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lttune.core.plan import Plan
+from lttune.cuda import compiling, driver
+from lttune.cuda.driver import Gpu
+from lttune.cuda.machine import Machine, machine_of
+from lttune.cuda.nvrtc import Build
+from lttune.kernels.binding import Bound
+from lttune.ops.operation import Runnable
+from lttune.runtime.caches import CacheInUse, rows_of
+from lttune.runtime.choice import choose, log_choice
+from lttune.runtime.recording import current_recorder
+
+_NOTHING = Bound(lambda *_: None)
+_is_waiting = ContextVar("is_waiting", default=False)
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Within this, a call waits for its chosen plan."""
+    token = _is_waiting.set(True)
+    try:
+        yield
+    finally:
+        _is_waiting.reset(token)
+
+
+@lru_cache(maxsize=1024)
+def _plans_that_ran(gpu: Gpu, k: int, n: int, *general: Build) -> set[Plan]:
+    """A layer's own set. Calls whose general plan is built differently count as two layers."""
+    return set()
+
+
+class _Awaited(NamedTuple):
+    operation: Runnable[Any]
+    call: Any
+    plan: Plan
+    ran: set[Plan]
+
+
+class Ready:
+    """Before each launch of `bound`, call `catch_up` if `awaited` is set, and `tally` after it."""
+
+    __slots__ = ("awaited", "bound", "gpu", "tally")
+
+    def __init__(self, gpu: Gpu, operation: Runnable[Any], call: Any, in_use: CacheInUse) -> None:
+        self.gpu, self.bound, self.tally = gpu, _NOTHING, None
+        self.awaited: _Awaited | None = None
+        if not all(call.out_shape):
+            return
+        machine, rows = machine_of(gpu), rows_of(in_use)
+        with gpu.preparing():
+            choice = choose(operation, call, rows, machine)
+            problem, plan = choice._problem, choice.plan
+            if stand_ins := operation.stand_ins(machine, call):
+                general = operation.builds(call, stand_ins[-1])
+                ran = _plans_that_ran(gpu, problem.k, problem.n, *general)
+                plan = self._plan_for_now(machine, _Awaited(operation, call, plan, ran), stand_ins)
+            self.bound = operation.bind(machine, call, plan)
+        log_choice(choice, rows)
+        if problem.operations and (recorder := current_recorder()):
+            self.tally = recorder.counter(problem, choice.cached)
+
+    def _plan_for_now(self, machine: Machine, best: _Awaited, stand_ins: Sequence[Plan]) -> Plan:
+        (operation, call, plan, ran), general = best, stand_ins[-1]
+        builds = operation.builds(call, plan)
+        if not ran:
+            compiling.compile_all(self.gpu, [*builds, *operation.builds(call, general)])
+            operation.bind(machine, call, general)
+            ran.add(general)
+        if _is_waiting.get() or self._are_ready(builds):
+            ran.add(plan)
+            return plan
+        compiling.start(self.gpu, builds)
+        self.awaited = best
+        loaded = (p for p in stand_ins if p in ran and self._are_ready(operation.builds(call, p)))
+        return next(loaded, general)
+
+    def _are_ready(self, builds: Sequence[Build]) -> bool:
+        return all(compiling.is_ready(self.gpu, build) for build in builds)
+
+    def catch_up(self, stream: int) -> None:
+        """Let the chosen plan take over if it is compiled. A graph would keep a stand-in."""
+        if (awaited := self.awaited) is None:
+            return  # Another thread was first.
+        operation, call, plan, ran = awaited
+        must_wait = _is_waiting.get() or driver.is_capturing(stream)
+        if must_wait or self._are_ready(operation.builds(call, plan)):
+            with self.gpu.preparing():
+                self.bound = operation.bind(machine_of(self.gpu), call, plan)
+            ran.add(plan)
+            self.awaited = None

@@ -1,0 +1,90 @@
+"""What `quantize` and a linear layer launch, and with which addresses."""
+
+import pytest
+
+import lttune
+from lttune.runtime import quantizing
+
+
+@pytest.fixture
+def linear(dry, torch, int8):
+    def run(x, n=96, bias=None, scale=None, zero_point=None, w_sums=None, per_tensor=False):
+        dry.launches.clear()
+        k = x.shape[-1]
+        w, terms = int8(n, k + -k % 16)[:, :k], (scale, zero_point, w_sums, per_tensor, False)
+        return quantizing.linear(dry.kind, x, w, torch.ones(n), bias, "", *terms)
+
+    return run
+
+
+def test_a_layer_quantises_into_padded_scratch_and_multiplies_that(dry, torch, linear):
+    x, bias = torch.ones(2, 5, 1001, dtype=torch.float16), torch.ones(96)
+    y = linear(x, bias=bias)
+    first, second = (launch.fields for launch in dry.launches)
+    assert (y.shape, y.dtype, y.is_contiguous()) == ((2, 5, 96), torch.float16, True)
+    assert (first["x"], first["m"], first["values_stride"]) == (x.data_ptr(), 10, 1008)
+    assert (second["x"], second["x_stride"]) == (first["values"], 1008)
+    assert (second["x_scale.data"], second["x_scale.stride"]) == (first["scales"], 1)
+    assert (second["out"], second["bias.data"]) == (y.data_ptr(), bias.data_ptr())
+    assert first["scales"] >= first["values"] + 10 * 1008
+
+
+def test_a_static_asymmetric_layer(dry, torch, linear):
+    scale, zero_point, w_sums = torch.ones(1), torch.ones(1).int(), torch.ones(96).int()
+    linear(torch.ones(1, 64), scale=scale, zero_point=zero_point, w_sums=w_sums)
+    first, second = (launch.fields for launch in dry.launches)
+    assert (first["x_scale.data"], first["x_scale.stride"]) == (scale.data_ptr(), 0)
+    assert first["x_zero_point.data"] == zero_point.data_ptr()
+    assert (second["x_zero_point.data"], second["w_sums.data"]) == (
+        first["zero_points"],
+        w_sums.data_ptr(),
+    )
+    with pytest.raises(lttune.Error, match="x_zero_point must be given"):
+        linear(torch.ones(1, 64), scale=scale, w_sums=w_sums)
+
+
+def test_one_range_for_the_tensor_takes_a_first_pass(dry, torch, linear):
+    linear(torch.ones(300, 64), per_tensor=True)
+    assert [(launch.name, launch.blocks) for launch in dry.launches[:2]] == [
+        ("find_ranges", 256),
+        ("quantize", 300),
+    ]
+
+
+def test_one_token_takes_one_launch(dry, torch, linear):
+    x = torch.ones(1, 1, 1001)
+    linear(x)
+    (launch,) = dry.launches
+    assert (launch.fields["x"], launch.shared_bytes) == (x.data_ptr(), 1008)
+    assert not launch.fields["constant_weights"]
+
+
+@pytest.mark.parametrize(
+    ("view", "stride"),
+    [
+        (lambda x: x[:, :, :64], 128),
+        (lambda x: x[:, -1:], 6 * 128),
+        (lambda x: x[:, :3], None),
+        (lambda x: x.transpose(0, 1), None),
+        (lambda x: x[..., ::2], None),
+    ],
+)
+def test_x_is_copied_only_if_its_rows_are_uneven(dry, torch, linear, view, stride):
+    x = view(torch.ones(4, 6, 128))
+    assert linear(x).shape == (*x.shape[:-1], 96)
+    first = dry.launches[0].fields
+    assert (first["x"] == x.data_ptr(), first["x_stride"]) == (bool(stride), stride or x.shape[-1])
+
+
+def test_no_tokens_launch_nothing(dry, torch, linear):
+    assert (linear(torch.ones(3, 0, 64)).shape, dry.launches) == ((3, 0, 96), [])
+
+
+def test_quantize_pads_only_if_asked(dry, torch):
+    x = torch.ones(3, 1001)
+    assert lttune.quantize(x)[0].is_contiguous()
+    values, scales, zero_points = lttune.quantize(x, pad=True, x_scale=0.5, x_zero_point=-1)
+    assert (values.shape, values.stride(), zero_points.dtype) == ((3, 1001), (1008, 1), torch.int32)
+    fields = dry.launches[-1].fields
+    assert (fields["scales"], fields["zero_points"]) == (scales.data_ptr(), zero_points.data_ptr())
+    assert (fields["x_scale.data"], fields["x_zero_point.data"]) == (0x3F000000, 2**32 - 1)
