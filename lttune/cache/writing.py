@@ -2,13 +2,13 @@
 
 import csv
 import glob
-import io
 import os
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 from filelock import FileLock
 
@@ -21,11 +21,13 @@ from lttune.errors import CacheWarning, FileError, file_errors
 
 
 def csv_text(rows: Iterable[Iterable[Cell]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
+    # Before Python 3.13 the writer quotes only those line breaks that are in its terminator, and a
+    # bare carriage return in a cell would end the row. So it gets both, and we drop one.
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(
         [escaped(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
     )
-    return text.getvalue()
+    return "".join(line.removesuffix("\r\n") + "\n" for line in lines)
 
 
 def has_content(path: Path) -> bool:

@@ -54,6 +54,18 @@ def test_unknown_columns_survive_as_text(path, note, written):
     assert read(path).entries[1] == entry(extra=((note, ""), ("by", "")))
 
 
+@pytest.mark.parametrize("note", ["a\rb", "a\r\nb", "a\nb", "a\r", "a\r\n", '\r"\r', "a\u2028b"])
+def test_line_breaks_in_an_unknown_column_survive(path, note):
+    header, *rows = read_rows()
+    table = [[*header, "my\rnote"], *([*row, note] for row in rows)]
+    file = CacheFile(write_rows(path, table))
+    for _ in range(2):
+        file.tidy()
+        assert read_rows(path) == table
+    file.append([entry(extra=(("my\rnote", note),))])
+    assert {e.extra for e in read(path).entries} == {(("my\rnote", note),)}
+
+
 def test_the_unnamed_index_of_pandas_survives(path):
     pd.read_csv(FORMAT_1).to_csv(path)
     CacheFile(path).tidy()

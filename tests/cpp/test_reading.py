@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from lttune.cache.columns import COLUMNS, PADDLE_COLUMNS
+from lttune.cache.writing import CacheFile
 from tests.cache.samples import FORMAT_1, OPERATIONS, PADDLE_TEXT, read_rows, write_rows
 from tests.cpp.answers import python_entries
 
@@ -54,6 +55,12 @@ def test_quotes_another_order_and_unknown_columns(loader, path):
     rows = [["note", *HEADER[::-1]], *(['#1, "schön"\nand more', *row[::-1]] for row in ROWS)]
     write_rows(path, rows, quoting=csv.QUOTE_ALL)
     assert loader.entries(path) == python_entries(FORMAT_1)
+
+
+@pytest.mark.parametrize("note", ["a\rb", "a\r\nb", "a\r"])
+def test_a_rewritten_cache_with_line_breaks_in_its_notes(loader, path, note):
+    CacheFile(write_rows(path, [[*HEADER, "note"], *([*row, note] for row in ROWS)])).tidy()
+    assert loader.entries(path) == python_entries(path) == python_entries(FORMAT_1)
 
 
 @pytest.mark.parametrize(
