@@ -32,6 +32,9 @@ class _Union(CacheFile):
         self.distinct_rows = len({entry._replace(extra=()) for entry in entries})
         return Contents(entries, True, list(columns), own.remarks)
 
+    def _may_stay_untidy(self) -> bool:
+        return False
+
 
 def merge(inputs: Sequence[Path], output: Path) -> Merged:
     """Add the inputs' rows to `output`. Of rows with one key the newer wins, else the later."""

@@ -1,23 +1,28 @@
 """Writing a cache so that no finished row is lost and no other file is harmed."""
 
 import csv
+import errno
 import glob
 import os
-import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from types import SimpleNamespace
-
-from filelock import FileLock
 
 from lttune.cache.columns import COLUMNS, Cell, to_cells
 from lttune.cache.entry import Entry
 from lttune.cache.lookup import newest
 from lttune.cache.reading import Contents, read
+from lttune.cache.sharing import copy_access, holding
+from lttune.core.resources import real_path
 from lttune.core.table import escaped
 from lttune.errors import CacheWarning, FileError, file_errors
+
+# The file is another user's; the folder is; a container does not know the file's owner; the file
+# alone is mounted in a container; the folder around that mount is read-only.
+_CANNOT_SWAP = errno.EPERM, errno.EACCES, errno.EINVAL, errno.EBUSY, errno.EROFS
 
 
 def csv_text(rows: Iterable[Iterable[Cell]]) -> str:
@@ -35,41 +40,85 @@ def has_content(path: Path) -> bool:
         return path.exists() and (path.is_dir() or path.stat().st_size > 0)
 
 
+def _lock_of(path: Path) -> Path:
+    return Path(f"{real_path(path)}.lock")
+
+
 def check_writable(path: Path) -> None:
     """Fail now, and not after the work whose result should go to `path`."""
     with file_errors("write", path):
-        folder = path.resolve().parent
+        # `exists` would take a loop of links for a free name.
+        with suppress(FileNotFoundError):
+            path.stat()
+        folder = real_path(path).parent
         if not folder.is_dir():
             raise FileError(f"cannot write {path}: the folder {path.parent} does not exist")
         if path.exists() and not path.is_file():
             raise FileError(f"cannot write {path}: it is not a regular file")
-        if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        if path.exists() and not os.access(path, os.W_OK):
             raise FileError(f"cannot write {path}: permission denied")
+        if not os.access(folder, os.W_OK) and not (path.exists() and _lock_of(path).exists()):
+            raise FileError(f"cannot write {path}: permission denied in the folder {folder}")
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Give `path` new content in one step: a reader sees the old file or the new."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.lttune-{os.getpid()}.tmp")
+    """Give `path` new content, in one step if we may. It keeps its owner, group and mode."""
+    content = text.encode()
     with file_errors("write", path):
-        try:
-            draft.unlink(missing_ok=True)
-            append_bytes(draft, text.encode())
+        if not _swap(path, content):
+            _overwrite(path, content)
+
+
+def _swap(path: Path, content: bytes) -> bool:
+    """Rename a draft over the file, so that a reader sees the old content or the new.
+
+    Returns False, with nothing changed, if no draft of ours can take its place. Above all, only
+    root can make a file that belongs to another user.
+    """
+    target = real_path(path)
+    draft = target.with_name(f".{target.name}.lttune-{os.getpid()}.tmp")
+    try:
+        draft.unlink(missing_ok=True)
+        with draft.open("xb", buffering=0) as file:
             if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-def append_bytes(path: Path, content: bytes) -> None:
-    """Add all of `content` or, if the disk is full, none. It is on the disk when this returns."""
-    with path.open("ab", buffering=0) as file:
-        size = file.tell()
-        try:
-            while content:
-                content = content[file.write(content) :]
+                copy_access(target, draft)
+            _write_all(file, content)
             os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        if error.errno not in _CANNOT_SWAP or not target.exists():
+            raise
+        return False
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+    return True
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """Write over the old content. Empty lines, which readers skip, make up any change in size."""
+    # The room is taken first, so that a full disk leaves the old content whole.
+    append_bytes(path, b"\n" * (len(content) - path.stat().st_size))
+    with path.open("r+b", buffering=0) as file:
+        _write_all(file, content.ljust(path.stat().st_size, b"\n"))
+        file.truncate(len(content))
+        os.fsync(file.fileno())
+
+
+def _write_all(file: FileIO, content: bytes) -> None:
+    while content:
+        content = content[file.write(content) :]
+
+
+def append_bytes(path: Path, content: bytes, *, sync: bool = True) -> None:
+    """Add all of `content` or, if the disk is full, none. With `sync`, wait for the disk."""
+    # In /tmp and its like, Linux refuses another user's file to a mode that would create it.
+    with FileIO(path, "r+" if path.exists() else "a") as file:
+        size = file.seek(0, os.SEEK_END)
+        try:
+            _write_all(file, content)
+            if sync:
+                os.fsync(file.fileno())
         except BaseException:
             file.truncate(size)
             raise
@@ -77,8 +126,10 @@ def append_bytes(path: Path, content: bytes) -> None:
 
 @contextmanager
 def locked(path: Path, action: str = "write") -> Iterator[None]:
-    """Keep other writers out. The system frees the lock of one that is killed."""
-    with file_errors(action, path), FileLock(f"{path.resolve()}.lock"):
+    """Keep other writers out."""
+    with file_errors(action, path), ExitStack() as stack:
+        with file_errors("take the lock", lock := _lock_of(path)):
+            stack.enter_context(holding(lock))
         yield
 
 
@@ -120,17 +171,26 @@ class CacheFile:
 
     def _rewrite(self) -> list[Entry]:
         contents = self._read()
-        for remark in contents.remarks:
-            message = f"{self.path}: a cache holds only rows, so this line is left out: {remark}"
-            warnings.warn(message, CacheWarning, stacklevel=3)
         entries = sorted(newest(contents.entries), key=_file_order)
         self._columns = (*COLUMNS, *contents.extra_columns)
         # Under the lock, any draft is that of a writer that was killed.
-        target = self.path.resolve()
+        target = real_path(self.path)
         for draft in target.parent.glob(f".{glob.escape(target.name)}.lttune-*.tmp"):
-            draft.unlink()
-        replace_file(self.path, csv_text([self._columns, *_rows(entries, self._columns)]))
+            with suppress(PermissionError):
+                draft.unlink()
+        content = csv_text([self._columns, *_rows(entries, self._columns)]).encode()
+        if not _swap(self.path, content):
+            # A reader, or a crash, can catch an overwrite half done. Order is not worth that.
+            if self._may_stay_untidy():
+                return entries
+            _overwrite(self.path, content)
+        for remark in contents.remarks:
+            message = f"{self.path}: a cache holds only rows, so this line is left out: {remark}"
+            warnings.warn(message, CacheWarning, stacklevel=3)
         return entries
+
+    def _may_stay_untidy(self) -> bool:
+        return self._takes_rows()
 
     def _read(self) -> Contents:
         if not has_content(self.path):

@@ -1,0 +1,64 @@
+"""What lets several processes, and several users, write one file."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import lock_descriptor, unlock_descriptor
+
+# A lock holds no data, and a cache is often opened to the team only after its lock was made. So
+# anyone may take the lock, and the cache's own mode says who may write.
+_LOCK_MODE = 0o666
+# In a shared folder, someone else may have put a link or a pipe under the lock's name.
+_CAUTION = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
+
+_open_locks: set[int] = set()
+
+
+def _open_lock(path: Path) -> int:
+    """filelock's own FileLock refuses a lock file that we cannot write or, in /tmp, do not own."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, _LOCK_MODE)
+    except FileExistsError:
+        # Earlier releases left locks that only their owner may write. Off NFS, reading will do.
+        return os.open(path, (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY) | _CAUTION)
+    # This undoes the umask, where the system and the disk have modes.
+    with suppress(AttributeError, OSError):
+        os.fchmod(descriptor, _LOCK_MODE)
+    return descriptor
+
+
+@contextmanager
+def holding(lock: Path) -> Iterator[None]:
+    """Wait for a lock file, and hold it. The system frees the lock of a process that is killed."""
+    descriptor = _open_lock(lock)
+    _open_locks.add(descriptor)
+    try:
+        lock_descriptor(descriptor)
+        try:
+            yield
+        finally:
+            unlock_descriptor(descriptor)
+    finally:
+        _open_locks.discard(descriptor)
+        os.close(descriptor)
+
+
+def _close_inherited_locks() -> None:
+    """A forked child shares the locks of its parent's threads, and could outlive them."""
+    while _open_locks:
+        os.close(_open_locks.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_locks)
+
+
+def copy_access(source: Path, target: Path) -> None:
+    """Give `target` the owner, group, mode and access list of `source`. Raises OSError."""
+    wanted, has = source.stat(), target.stat()
+    if (wanted.st_uid, wanted.st_gid) != (has.st_uid, has.st_gid):
+        os.chown(target, wanted.st_uid, wanted.st_gid, follow_symlinks=False)
+    shutil.copystat(source, target)
