@@ -13,7 +13,7 @@ import sys
 from datetime import datetime
 
 import lttune
-from lttune.cli.inspect import cache_path
+from lttune.core.resources import cache_path
 from lttune.tuning.workers import schedule
 
 

@@ -1,17 +1,16 @@
 """A cache in memory, and the rule that picks a row."""
 
-import os
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from pathlib import Path
 
 from lttune.cache.entry import Entry, Key, Role
 from lttune.cache.reading import read
 from lttune.core.dtypes import dtype_name
+from lttune.core.resources import FilePath, cache_path
 from lttune.errors import ArgumentError
 
 ON_MISMATCH = ("default", "use", "error")
@@ -136,10 +135,10 @@ class Cache:
         return answer
 
 
-def load(path: str | os.PathLike[str], *, on_mismatch: str = "default") -> Cache:
-    """Read one of our caches, or Paddle's.
+def load(path: FilePath, *, on_mismatch: str = "default") -> Cache:
+    """Read one of our caches, Paddle's, or one that ships with lttune, as "h100-llama-3.1-8b".
 
     `on_mismatch` says what `gemm` and `gemm_dequant` do with a row of another GPU or cuBLASLt
     version: run the "default" plan, try to "use" the row, or raise an "error".
     """
-    return Cache(read(Path(path)).entries, on_mismatch)
+    return Cache(read(cache_path(path)).entries, on_mismatch)

@@ -16,7 +16,7 @@ from lttune.cache.entry import Entry
 from lttune.cache.lookup import newest
 from lttune.cache.reading import Contents, read
 from lttune.cache.sharing import copy_access, holding
-from lttune.core.resources import real_path
+from lttune.core.resources import real_path, user_path
 from lttune.core.table import escaped
 from lttune.errors import CacheWarning, FileError, file_errors
 
@@ -141,7 +141,7 @@ class CacheFile:
     """A cache on disk. Rows are appended as they come; `tidy` drops the superseded ones."""
 
     def __init__(self, path: Path) -> None:
-        check_writable(path)
+        check_writable(path := user_path(path))
         if path.suffix == ".gz":
             raise FileError(f"cannot write {path}: a cache is plain text, so leave out the .gz")
         self.path = path

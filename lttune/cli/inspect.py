@@ -9,23 +9,12 @@ import click
 from lttune.cache import paddle
 from lttune.cache.columns import to_cells
 from lttune.cache.entry import Entry
-from lttune.cache.lookup import Cache, filtered, load
+from lttune.cache.lookup import filtered, load
 from lttune.cli.output import note, print_entries, printable, warn
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import data_folder
 from lttune.cuda.diagnosis import diagnose
 from lttune.ops import GEMM, NAMES
-
-
-def cache_path(name: str) -> Path:
-    """A file, or the name of a cache that ships with lttune."""
-    shipped = {path.stem: path for path in data_folder("caches").glob("*.csv")}
-    return shipped[name] if name in shipped and not Path(name).exists() else Path(name)
-
-
-def _load(name: str) -> Cache:
-    return load(cache_path(name))
-
 
 _OPS = click.Choice([*NAMES, USER_KERNEL])
 _cache_argument = click.argument("file")
@@ -53,7 +42,7 @@ def lookup(
     file: str, m: int, k: int, n: int, as_json: bool, op: str, dtype: str, **filters: str | None
 ) -> None:
     """Print the row that serves a shape: the smallest tuned M at or above M, else the largest."""
-    entry = _load(file).lookup(m, k, n, op=op, dtype=dtype, **filters)
+    entry = load(file).lookup(m, k, n, op=op, dtype=dtype, **filters)
     if entry is None:
         narrowed = " that passes the filters" if any(filters.values()) else ""
         raise click.ClickException(f"{file} has no {dtype} {op} row for K={k} N={n}{narrowed}")
@@ -73,7 +62,7 @@ def lookup(
 @_version_option
 def show(file: str, op: str | None, gpu: str | None, cublaslt: str | None) -> None:
     """Print a cache, ours or Paddle's. Try: lttune show h100-llama-3.1-8b"""
-    entries = [e for e in filtered(_load(file), gpu, cublaslt) if op in (None, e.problem.op)]
+    entries = [e for e in filtered(load(file), gpu, cublaslt) if op in (None, e.problem.op)]
     if not entries:
         note(f"{file} has no rows{' that pass the filters' if op or gpu or cublaslt else ''}")
     print_entries(entries)
@@ -103,7 +92,7 @@ def write_paddle_file(rows: Sequence[Entry], path: Path) -> None:
 @_version_option
 def export(file: str, output: Path, gpu: str | None, cublaslt: str | None) -> None:
     """Write one machine's rows for another runtime. Needs no GPU."""
-    write_paddle_file(paddle.paddle_rows(_load(file), gpu, cublaslt), output)
+    write_paddle_file(paddle.paddle_rows(load(file), gpu, cublaslt), output)
 
 
 @click.command("include-dir")

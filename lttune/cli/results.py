@@ -8,15 +8,14 @@ import click
 from lttune.cache import merging
 from lttune.cache.comparison import compare
 from lttune.cache.lookup import load
-from lttune.cli.inspect import cache_path
 from lttune.cli.output import note, printable
+from lttune.cli.paths import FILE
 from lttune.core.problem import USER_KERNEL
+from lttune.core.resources import cache_path
 from lttune.report import differences
 from lttune.report.text import counted
 from lttune.tuning.backends.live import LiveBackend
 from lttune.tuning.verification import Verification
-
-_OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
@@ -26,7 +25,7 @@ def verify(file: str) -> None:
 
     Exits with 1 if there are any, so that it can gate a deployment.
     """
-    if not (entries := list(load(cache_path(file)))):
+    if not (entries := list(load(file))):
         raise click.ClickException(f"{file} has no rows")
     if sourceless := sum(entry.problem.op == USER_KERNEL for entry in entries):
         entries = [entry for entry in entries if entry.problem.op != USER_KERNEL]
@@ -53,7 +52,7 @@ def verify(file: str) -> None:
 
 @click.command()
 @click.argument("file")
-@click.option("-o", "--output", type=_OUTPUT, required=True, help="The HTML file to write.")
+@click.option("-o", "--output", type=FILE, required=True, help="The HTML file to write.")
 def report(file: str, output: Path) -> None:
     """Plot a cache, ours or Paddle's, on one self-contained HTML page."""
     path = cache_path(file)
@@ -72,14 +71,14 @@ def diff(a: str, b: str) -> None:
 
     If each holds one machine, they are compared shape by shape, even across GPUs and versions.
     """
-    comparison = compare(load(cache_path(a)), load(cache_path(b)))
+    comparison = compare(load(a), load(b))
     click.echo(printable("\n".join(differences.lines(comparison))))
 
 
 @click.command()
 @click.argument("a")
 @click.argument("others", metavar="B...", nargs=-1, required=True)
-@click.option("-o", "--output", type=_OUTPUT, required=True, help="The cache to create or add to.")
+@click.option("-o", "--output", type=FILE, required=True, help="The cache to create or add to.")
 def merge(a: str, others: tuple[str, ...], output: Path) -> None:
     """Join caches. Of two rows with one key the newer wins.
 

@@ -15,7 +15,9 @@ from lttune.cache.writing import csv_text
 from lttune.cli import values
 from lttune.cli.inspect import write_paddle_file
 from lttune.cli.output import note, print_entries, progress
+from lttune.cli.paths import FILE
 from lttune.core.dtypes import DEQUANT_DTYPES
+from lttune.core.resources import real_path
 from lttune.core.variant import SCALES
 from lttune.errors import ArgumentError
 from lttune.ops import GEMM, NAMES
@@ -25,7 +27,6 @@ from lttune.workloads.grids import parse_list
 from lttune.workloads.models import preset_names
 from lttune.workloads.request import Request
 
-FILE = click.Path(dir_okay=False, path_type=Path)
 # Of a budget, this much is kept for stopping the workers and printing the table.
 _CLOSING_S, _CLOSING_SHARE = 2.0, 0.25
 
@@ -212,7 +213,7 @@ def tune(
 
 def _check_files(output: Path, paddle_file: Path | None, options: Options) -> None:
     paths = [
-        path.resolve() for path in (output, paddle_file, options.trials, options.replay) if path
+        real_path(path) for path in (output, paddle_file, options.trials, options.replay) if path
     ]
     if len(set(paths)) < len(paths):
         raise ArgumentError("-o, --paddle, --trials and --replay must name different files")

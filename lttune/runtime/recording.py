@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lttune.cache.writing import check_writable, csv_text, has_content, locked, replace_file
 from lttune.core.problem import Problem
+from lttune.core.resources import real_path
 from lttune.core.table import open_table, whole_number
 from lttune.core.variant import checked_form
 from lttune.errors import CacheWarning, FileError
@@ -33,7 +34,7 @@ class Recorder:
 
     def __init__(self, path: Path) -> None:
         check_writable(path)
-        self._path, self._lock = path.resolve(), threading.Lock()
+        self._path, self._lock = real_path(path), threading.Lock()
         self._locked = partial(locked, self._path, "record shapes in")
         self._unsaved: dict[_Key, int] = {}
         self.save()

@@ -1,22 +1,19 @@
 """`lttune.tune`: the command line's sweep, as a function."""
 
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.cache.lookup import Cache
 from lttune.core.dtypes import dtype_name
 from lttune.core.problem import Shape
+from lttune.core.resources import FilePath, user_path
 from lttune.core.variant import asked_variant, checked_form
 from lttune.errors import ArgumentError
 from lttune.ops import NAMES
 from lttune.tuning.options import Options
 from lttune.tuning.sweep import run_sweep
 from lttune.workloads.grids import check_count
-
-FilePath = str | os.PathLike[str]
 
 
 def _shapes(given: Iterable[Sequence[int]], form: tuple[str, str, str]) -> list[Shape]:
@@ -62,8 +59,8 @@ def tune(
         out_dtype=dtype_name(out_dtype),
         constant_weights=constant_weights,
         force=force,
-        trials=Path(trials) if trials else None,
-        replay=Path(replay) if replay else None,
+        trials=user_path(trials) if trials else None,
+        replay=user_path(replay) if replay else None,
     )
     form = checked_form(dtype, "", asked_variant(bias, scales, groups, experts))
-    return Cache(run_sweep(_shapes(shapes, form), Path(path) if path else None, options))
+    return Cache(run_sweep(_shapes(shapes, form), user_path(path) if path else None, options))
