@@ -16,6 +16,7 @@ from lttune.ops.operation import Goal
 from lttune.tuning.backends.replay import ReplayBackend
 from lttune.tuning.backends.trials import TrialsFile
 from lttune.tuning.options import Options
+from lttune.tuning.staleness import plan_is_gone
 from lttune.tuning.workers import schedule
 from lttune.tuning.workers.fleet import Fleet
 from lttune.tuning.workers.worker import Job
@@ -57,8 +58,10 @@ class Sweep:
         file: CacheFile | None,
         trials: TrialsFile | None,
         options: Options,
+        recording: ReplayBackend | None,
     ) -> None:
         self._fleet, self._file, self._trials, self._force = fleet, file, trials, options.force
+        self._recording = recording
         self._entries = {entry.key: entry for entry in file.tidy()} if file else {}
         self.problems = schedule.shard(schedule.ascending(problems), *options.shard)
         if options.deadline is not None:
@@ -79,7 +82,7 @@ class Sweep:
         )
         known: dict[Shape, list[Plan]] = defaultdict(list)
         for entry in earlier:
-            if entry.problem not in pending:
+            if entry.problem not in pending and not self._is_gone(entry):
                 known[entry.problem.shape].append(entry.plan)
         return {problem: Job(problem, goals[problem], known[problem.shape]) for problem in pending}
 
@@ -90,10 +93,15 @@ class Sweep:
         rows = [row(goal.role) for goal in goals]
         # A later goal may have had no winner.
         return rows[0] is not None and all(
-            row.origin == origin and goal.is_met_by(row.checked_for)
+            row.origin == origin and not self._is_gone(row) and goal.is_met_by(row.checked_for)
             for goal, row in zip(goals, rows, strict=True)
             if row
         )
+
+    def _is_gone(self, entry: Entry) -> bool:
+        """A recording still has the plans of its day, so replaying it again would gain nothing."""
+        is_recorded = self._recording and self._recording.fit(entry.problem, entry.plan)
+        return not is_recorded and plan_is_gone(entry)
 
     def run(self, on_tuned: Callable[[Sequence[Entry]], None] = lambda _: None) -> None:
         had_work = any(self.pending.values())
@@ -161,7 +169,7 @@ def open_sweep(
     trials = TrialsFile(options.trials) if options.trials else None
     with options.workers(recording) as workers, closing(Fleet(workers, options.deadline)) as fleet:
         fleet.start()
-        yield Sweep(fleet, problems, neighbours, file, trials, options)
+        yield Sweep(fleet, problems, neighbours, file, trials, options, recording)
 
 
 def run_sweep(

@@ -17,6 +17,7 @@ from lttune.tuning.backends.backend import Backend, Track
 from lttune.tuning.options import MAX_WORKSPACE_BYTES
 from lttune.tuning.search import race
 from lttune.tuning.search.screening import Screening
+from lttune.tuning.staleness import plan_is_gone
 from lttune.tuning.workers import schedule
 
 # A row is slower if it loses by more than the power limit's sway in each of so many races, as one
@@ -68,7 +69,9 @@ def _rerun(track: Track, entries: Sequence[Entry]) -> Iterator[Finding]:
     # Beside a best row, Paddle's is known to be a second choice.
     in_use = min(entries, key=lambda entry: entry.role is not Role.BEST)
     for entry in entries:
-        if not screening.runs(entry.plan):
+        if plan_is_gone(entry) and not track.space.fit(entry.plan):
+            yield Finding(entry, Verdict.STALE, "this lttune has no such kernel or tile")
+        elif not screening.runs(entry.plan):
             yield Finding(entry, Verdict.INVALID, screening.failures[entry.plan].reason)
         elif not track.is_right(entry.plan):
             yield Finding(entry, Verdict.WRONG, "its output differs from the reference")
@@ -95,8 +98,6 @@ class Verification:
             return Finding(entry, Verdict.STALE, f"it was tuned on {entry.origin.machine}")
         if not _is_known(entry.problem):
             return Finding(entry, Verdict.INVALID, "this lttune cannot run such a problem")
-        if not operation_of(entry.problem).axis_names(entry.plan):
-            return Finding(entry, Verdict.STALE, "this lttune has no such kernel")
         return None
 
     def run(self) -> Iterator[Finding]:

@@ -79,8 +79,9 @@ def test_a_cache_of_another_gpu_fails(best, verify):
     assert verify([foreign], RECORDING, 1).stdout.startswith("stale")
 
 
-def test_a_kernel_that_is_gone_is_stale(best, verify):
-    gone = best._replace(plan=KernelPlan.of("gone", tile_m=8))
+@pytest.mark.parametrize("kernel", ["gone", "ampere"])
+def test_a_kernel_or_tile_that_is_gone_is_stale(best, verify, kernel):
+    gone = best._replace(plan=KernelPlan.of(kernel, tile_m=8))
     assert "has no such kernel" in verify([gone], RECORDING, 1).stdout
 
 
