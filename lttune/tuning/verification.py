@@ -1,7 +1,8 @@
 """Rerunning a cache's rows, to see whether they can still be trusted on this machine."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ from lttune.tuning.workers import schedule
 # A row is slower if it loses by more than the power limit's sway in each of so many races, as one
 # chance loss in hundreds of rows would stop a deployment.
 _RACES = 3
+# Those races share one moment's heat, neighbours and buffers, which can sway them all alike. So a
+# row that lost them is only a suspect: when the others are done, and the card has had a rest, it is
+# set up and raced afresh. It is slower if it loses each time.
+_SECOND_LOOKS, _REST_S = 2, 1.0
 
 
 class Verdict(StrEnum):
@@ -80,6 +85,28 @@ def _rerun(track: Track, entries: Sequence[Entry]) -> Iterator[Finding]:
             yield Finding(entry, Verdict.SLOWER, detail)
 
 
+def _findings(backend: Backend, problem: Problem, entries: Sequence[Entry]) -> list[Finding]:
+    try:
+        with backend.open(problem) as track:
+            return list(_rerun(track, entries))
+    except TuningError as error:
+        return [Finding(entry, Verdict.INVALID, str(error)) for entry in entries]
+
+
+def _confirmed(backend: Backend, rows: Mapping[Problem, Sequence[Entry]]) -> Iterator[Finding]:
+    for looks_left in range(_SECOND_LOOKS, -1, -1):
+        suspects = {}
+        for problem in schedule.ascending(rows):
+            for finding in _findings(backend, problem, rows[problem]):
+                if finding.verdict is Verdict.SLOWER and looks_left:
+                    suspects[problem] = [finding.entry]
+                else:
+                    yield finding
+        if not (rows := suspects):
+            return
+        time.sleep(_REST_S)
+
+
 class Verification:
     """`rows` are those that the runtime would choose among on this machine."""
 
@@ -112,11 +139,4 @@ class Verification:
             limit_bytes = min(tuned_with.workspace_limit_bytes, MAX_WORKSPACE_BYTES)
             groups[Settings(limit_bytes, tuned_with.warm)][row.problem].append(row)
         for settings, problems in groups.items():
-            backend = self._make_backend(settings)
-            for problem in schedule.ascending(problems):
-                try:
-                    with backend.open(problem) as track:
-                        findings = list(_rerun(track, problems[problem]))
-                except TuningError as error:
-                    findings = [Finding(e, Verdict.INVALID, str(error)) for e in problems[problem]]
-                yield from findings
+            yield from _confirmed(self._make_backend(settings), problems)

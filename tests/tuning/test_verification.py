@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import lttune
-from lttune.cache.entry import Role
+from lttune.cache.entry import Role, Settings
 from lttune.cli import main
 from lttune.core.plan import KernelPlan
 from lttune.tuning.backends.replay import ReplayBackend
@@ -30,6 +30,8 @@ def best():
 
 @pytest.fixture
 def verify(monkeypatch):
+    monkeypatch.setattr("lttune.tuning.verification._REST_S", 0)
+
     def run(entries, recording, status):
         monkeypatch.setattr("lttune.cli.results.LiveBackend", lambda s: ReplayBackend(recording, s))
         before = write_cache(CACHE, entries).read_bytes() if entries else CACHE.read_bytes()
@@ -65,6 +67,29 @@ def test_a_row_that_went_bad_is_listed(best, verify, now, verdict, detail):
 @pytest.mark.parametrize("times_us", [[10.2], [12] * 7 + [9] * 14], ids=["slightly", "once"])
 def test_a_small_or_passing_loss_does_not_stop_a_deployment(best, verify, times_us):
     verify([best], gpu(*(trial(FAST, us, stage="race") for us in times_us)), 0)
+
+
+@pytest.mark.parametrize(
+    ("times_us", "status"),
+    [([8], 0), ([12, 8], 0), ([12, 12, 8], 0), ([12, 12, 12], 1)],
+    ids=["fast", "a bad moment", "two bad moments", "slow"],
+)
+def test_a_suspect_is_timed_again_after_the_other_rows(verify, monkeypatch, times_us, status):
+    def recording(us):
+        shapes = SHAPE, (128, *SHAPE[1:])
+        rows = [trial(DEFAULT, 10, shape) for shape in shapes]
+        return write_trials(RECORDING, [*rows, trial(FAST, us), trial(FAST, 8, shapes[1])])
+
+    def open_now(_, problem):
+        opened.append(problem.m)
+        us = times_us[opened.count(64) - 1]
+        return open_recorded(ReplayBackend(recording(us), Settings()), problem)
+
+    cache = lttune.tune([SHAPE, (128, *SHAPE[1:])], replay=recording(8))
+    opened, open_recorded = [], ReplayBackend.open
+    monkeypatch.setattr(ReplayBackend, "open", open_now)
+    assert verify(cache, RECORDING, status).stdout.count("slower") == status
+    assert opened == [64, 128] + [64] * (len(times_us) - 1)
 
 
 def test_rows_of_another_version_are_stale_until_this_one_has_its_own(best, verify):
