@@ -10,7 +10,7 @@ from lttune.cache import paddle
 from lttune.cache.columns import to_cells
 from lttune.cache.entry import Entry
 from lttune.cache.lookup import filtered, load
-from lttune.cli.output import note, print_entries, printable, warn
+from lttune.cli.output import note, print_results, printable, rows_option, warn
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import data_folder
 from lttune.cuda.diagnosis import diagnose
@@ -60,12 +60,14 @@ def lookup(
 @click.option("--op", type=_OPS, help="Only rows of this operation.")
 @_gpu_option
 @_version_option
-def show(file: str, op: str | None, gpu: str | None, cublaslt: str | None) -> None:
-    """Print a cache, ours or Paddle's. Try: lttune show h100-llama-3.1-8b"""
-    entries = [e for e in filtered(load(file), gpu, cublaslt) if op in (None, e.problem.op)]
+@rows_option
+def show(file: str, op: str | None, gpu: str | None, cublaslt: str | None, rows: bool) -> None:
+    """Sum up a cache, ours or Paddle's. Try: lttune show h100-llama-3.1-8b"""
+    cache = load(file)
+    entries = [e for e in filtered(cache, gpu, cublaslt) if op in (None, e.problem.op)]
     if not entries:
         note(f"{file} has no rows{' that pass the filters' if op or gpu or cublaslt else ''}")
-    print_entries(entries)
+    print_results(entries, cache, file, rows)
 
 
 def write_paddle_file(rows: Sequence[Entry], path: Path) -> None:

@@ -1,8 +1,11 @@
 """Tables, progress and warnings on the terminal. Text from files is never read as markup."""
 
 import math
+import shlex
+import shutil
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
@@ -10,8 +13,9 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from lttune.cache.entry import Entry
+from lttune.cache.entry import Entry, Source
 from lttune.core.problem import Problem
+from lttune.report.overview import overview
 from lttune.report.text import aligned
 from lttune.tuning.workers.schedule import cost
 
@@ -27,6 +31,12 @@ _COLUMNS = (
     ("tops", "TOPS", "{:.0f}"),
 )
 _HEADINGS = *(heading for _, heading, _ in _COLUMNS), "plan"
+# Of a screen, these are kept for the note that ends `tune` and for the prompt.
+_SPARE_LINES = 2
+
+rows_option = click.option(
+    "--rows", is_flag=True, help="Print every row, as into a pipe, in place of the summary."
+)
 
 
 def printable(text: str) -> str:
@@ -42,7 +52,26 @@ def warn(message: str) -> None:
     note(f"Warning: {message}")
 
 
-def print_entries(entries: Sequence[Entry]) -> None:
+def print_results(entries: Sequence[Entry], cache: Iterable[Entry], file: str, rows: bool) -> None:
+    """One screen for a person, else every row. `entries` are among those of `cache`."""
+    if rows or not sys.stdout.isatty():
+        _print_rows(entries)
+    elif entries:
+        steps = _next_steps(entries, file)
+        height = shutil.get_terminal_size().lines - len(steps) - _SPARE_LINES
+        click.echo("\n".join(map(printable, [*overview(entries, cache, height), *steps])))
+
+
+def _next_steps(entries: Sequence[Entry], file: str) -> list[str]:
+    name = shlex.quote(f"./{file}" if file.startswith("-") else file)
+    if any(entry.origin.source is Source.MEASURED for entry in entries):
+        step = f"To use it:  LTTUNE_CACHE={name} python your_program.py"
+    else:  # Replayed rows run nowhere, and Paddle's are best retuned.
+        step = f"On a GPU:   lttune tune --shapes {name}"
+    return ["", step, f"Every row:  lttune show {name} --rows"]
+
+
+def _print_rows(entries: Sequence[Entry]) -> None:
     """Plain aligned text that never wraps or cuts a number, so that it survives a pipe."""
     from lttune.report.tables import sections  # pandas is slow to import.
 

@@ -14,7 +14,7 @@ from lttune.cache.entry import Settings
 from lttune.cache.writing import csv_text
 from lttune.cli import values
 from lttune.cli.inspect import write_paddle_file
-from lttune.cli.output import note, print_entries, progress
+from lttune.cli.output import note, print_results, progress, rows_option
 from lttune.cli.paths import FILE
 from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.core.resources import real_path
@@ -163,6 +163,7 @@ def shapes(request: Request) -> None:
     default="1/1",
     help="Tune part I, from 1, of the workload's N parts.",
 )
+@rows_option
 def tune(
     request: Request,
     output: Path,
@@ -172,6 +173,7 @@ def tune(
     warm: bool,
     exhaustive: bool,
     budget_s: float | None,
+    rows: bool,
     **choices: Any,
 ) -> None:
     """Find each shape's fastest plans and cache them.
@@ -199,7 +201,7 @@ def tune(
                 sweep.run(advance)
     except KeyboardInterrupt:
         raise click.ClickException(f"interrupted. {_going_on(output, options)}") from None
-    print_entries(sweep.results())
+    print_results(sweep.results(), sweep.entries(), str(output), rows)
     note(f"Saved {output} in {time.monotonic() - started:.1f} s")
     if left := sum(map(len, sweep.pending.values())):
         note(f"The budget ended with {left} problems left. {_going_on(output, options)}")

@@ -22,9 +22,13 @@ class Group(NamedTuple):
     def of(cls, entry: Entry) -> "Group":
         return cls(entry.origin.machine, entry.role, operation_name(entry))
 
-    def __str__(self) -> str:
+    @property
+    def title(self) -> str:
         purpose = " for Paddle's file" if self.role is Role.PADDLE else ""
-        return f"{self.operation}{purpose} on {self.machine}"
+        return f"{self.operation}{purpose}"
+
+    def __str__(self) -> str:
+        return f"{self.title} on {self.machine}"
 
 
 def grouped(entries: Iterable[Entry]) -> dict[Group, list[Entry]]:
