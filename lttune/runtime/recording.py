@@ -10,7 +10,7 @@ import os
 import threading
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -97,14 +97,18 @@ class Recorder:
     def _read(self) -> Counter[_Key]:
         counts: Counter[_Key] = Counter()
         if has_content(self._path):
-            header = [column.lower() for column in COLUMNS]
-            headers = header, header[: _COUNT_AT + 1]  # Files of int8 alone may end with the count.
+            # Files of int8 alone may end with the count.
+            headers = [",".join(names).lower() for names in (COLUMNS, COLUMNS[: _COUNT_AT + 1])]
             expected = "a file of recorded shapes; set LTTUNE_RECORD to another name"
-            with open_table(self._path, lambda cells: list(cells) in headers, expected) as table:
+
+            def is_header(cells: Sequence[str]) -> bool:
+                return ",".join(cells).rstrip(",") in headers
+
+            with open_table(self._path, is_header, expected) as table:
                 for row in table.rows():
                     if len(row) <= _COUNT_AT:
                         raise ValueError("the row is cut short")
-                    m, k, n, dtype, op, cached, count, *form = row
+                    m, k, n, dtype, op, cached, count, *form = map(str.strip, row)
                     sizes = whole_number("M", m), whole_number("K", k), whole_number("N", n)
                     form += [""] * (len(COLUMNS) - len(row))
                     counts[*sizes, dtype, op, cached, *form] += whole_number("count", count)

@@ -113,6 +113,13 @@ def test_a_disk_that_fills_costs_one_warning_and_no_call_once_it_has_room(met):
     assert counts(met) == [(1, 2), (2, 2), (3, 1)]
 
 
+def test_a_spreadsheets_copy_is_added_to(met):
+    met.write_text("M;K;N;dtype;op;cached;count;;\r\n1;64;32;int8;gemm ;no;2;;\r\n")
+    launch(recorder := Recorder(met), 1)
+    recorder.save()
+    assert counts(met) == [(1, 3)]
+
+
 def test_a_file_that_was_removed_is_begun_again(met):
     launch(recorder := Recorder(met), 1)
     met.unlink()
