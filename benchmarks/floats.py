@@ -19,7 +19,7 @@ import torch
 
 import lttune
 from benchmarks import harness
-from lttune.core.call import Call
+from lttune.core.call import Call, addresses
 from lttune.cuda import driver
 from lttune.cuda.lt.matmul import Matmul
 
@@ -34,8 +34,8 @@ ROUNDS, PICKING_ROUNDS = 41, 5
 
 def race_problem(problem, cache):
     m, k, n = problem[:3]
-    geometry, gpu = Call.dense(problem).geometry, driver.current_gpu()
-    dtype, out_dtype = (getattr(torch, name) for name in geometry.types)
+    call, gpu = Call.dense(problem), driver.current_gpu()
+    dtype, out_dtype = (getattr(torch, name) for name in (call.dtype, call.out_dtype))
 
     def normal(*shape, dtype):
         return torch.randn(shape, device="cuda").to(dtype)
@@ -45,18 +45,19 @@ def race_problem(problem, cache):
     y, terms = x.new_empty((m, n), dtype=out_dtype), dict.fromkeys(("w_scale", "x_scale", "bias"))
     if dtype.itemsize == 1:
         for name, count in ("w_scale", n), ("x_scale", m):
-            terms[name] = torch.rand(count if geometry.terms.row_scales else 1, device="cuda")
-    if geometry.terms.bias:
+            terms[name] = torch.rand(count if call.variant.row_scales else 1, device="cuda")
+    if call.variant.bias:
         terms["bias"] = normal(n, dtype=out_dtype)
 
-    matmul = Matmul(gpu, geometry)
+    matmul = Matmul(gpu, call)
     workspace = x.new_empty(harness.WORKSPACE_BYTES, dtype=torch.uint8)
-    rest = [0 if each is None else each.data_ptr() for each in (y, *terms.values())]
+    at = {name: each.data_ptr() for name, each in terms.items() if each is not None}
+    at |= {"x": x.data_ptr(), "out": y.data_ptr()}
 
     def algo_side(algo):
         launch = matmul.launcher(algo, len(workspace))
         return lambda w: launch(
-            harness.stream().ptr, (x.data_ptr(), w.data_ptr(), *rest), workspace.data_ptr()
+            harness.stream().ptr, addresses(w=w.data_ptr(), **at), workspace.data_ptr()
         )
 
     picks = dict(enumerate(map(algo_side, matmul.heuristic_algos(len(workspace), 8))))

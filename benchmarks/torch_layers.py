@@ -1,11 +1,9 @@
-"""Host time of a call, and a Llama-3.1-8B block's linear layers under a CUDA graph.
+"""A Llama-3.1-8B block's linear layers under a CUDA graph.
 
 python -m benchmarks.torch_layers
 """
 
-import statistics
 import tempfile
-import time
 from functools import partial
 
 import torch
@@ -17,31 +15,6 @@ from benchmarks.torch_graphs import race_graphs
 from lttune.workloads.models import model_layers
 
 MS, BLOCKS = (1, 16, 64, 2048), 2
-_CALLS, _ROUNDS = 200, 25
-
-
-def host_times():
-    """The kernels are shorter than their launches, so the GPU never holds the host up."""
-    m, k, n = 64, 512, 512
-    x, w = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))
-    (x_int8, x_scale), (w_int8, w_scale) = lttune.quantize(x), lttune.quantize(w)
-    ours = partial(lttune.gemm_dequant, x_int8, w_int8, w_scale, x_scale=x_scale)
-    sides = {
-        "gemm_dequant": partial(ours, cache=lttune.tune([(m, k, n)], op="gemm_dequant")),
-        "without a cache": ours,
-        "linear": partial(nn.functional.linear, x, w),
-        "quantize": partial(lttune.quantize, x),
-    }
-    times = {name: [] for name in sides}
-    for _ in range(_ROUNDS):
-        for name, side in sides.items():
-            torch.cuda.synchronize()
-            started = time.perf_counter()
-            for _ in range(_CALLS):
-                side()
-            times[name].append(1e6 * (time.perf_counter() - started) / _CALLS)
-    medians = (f"{name} {statistics.median(us):.1f} us" for name, us in times.items())
-    print("host time of an eager call:", ", ".join(medians), flush=True)
 
 
 def int_mm_linear(x, weight, weight_scale):
@@ -96,5 +69,4 @@ def stack(folder):
 if __name__ == "__main__":
     print(harness.machine())
     with torch.no_grad(), tempfile.TemporaryDirectory() as temporary:
-        host_times()
         stack(temporary)

@@ -1,76 +1,124 @@
-"""A whole transformers Llama of the 8B shape, with random weights, under CUDA graphs.
+"""The README's recipe against bf16, in transformers' `generate`, on Llamas with random weights.
 
-python -m benchmarks.torch_llama
+python -m benchmarks.torch_llama [eager] [compiled]
 
-Decode is one token after a context of 512; prefill is 2048 tokens. The unfused side runs the same
-layers on cuBLASLt's tuned algorithms, followed by a dequant kernel.
+`compiled` is a static cache, with which `generate` uses torch.compile and CUDA graphs. Times are
+of whole calls, with the prompt. A prefill generates one token.
 """
 
+import argparse
 import copy
 import json
 import tempfile
+import time
 from functools import partial
 
 import torch
 import transformers
 
 import lttune.torch
-from benchmarks import harness
-from benchmarks.torch_graphs import race_graphs
+from benchmarks import harness, remote
 from lttune.core.resources import data_folder
 from tests.plain_int8 import plain_twin
 
-CONTEXT, PREFILL = 512, 2048
+PROMPT, NEW_TOKENS, PREFILL, BATCHES = 32, 64, 2048, (1, 16)
+EIGHT_B = json.loads((data_folder("shapes") / "llama-3.1-8b.json").read_bytes())
+SIZES = {
+    "1B": EIGHT_B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+    "8B": EIGHT_B | {"num_hidden_layers": 32},
+}
 
 
-def sharing_tensors(model):
-    return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
-
-
-def build_models(folder):
-    sizes = json.loads((data_folder("shapes") / "llama-3.1-8b.json").read_bytes())
-    config = transformers.LlamaConfig(**sizes | {"num_hidden_layers": 32})
+def llama(size):
+    config = transformers.LlamaConfig(**SIZES[size], max_position_embeddings=2 * PREFILL)
     with torch.device("cuda"):
-        bf16 = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    fused = lttune.torch.convert(sharing_tensors(bf16))
-    unfused = sharing_tensors(fused)
-    tuned = lttune.torch.tune(fused, f"{folder}/fused.csv", m=(1, PREFILL))
-    lttune.tune([(e.m, e.k, e.n) for e in tuned], op="gemm", path=f"{folder}/unfused.csv")
-    for layer in unfused.modules():
-        if isinstance(layer, lttune.torch.Int8Linear):
-            layer.cache = f"{folder}/unfused.csv"
-    return {"lttune": fused, "unfused": unfused, "bf16": bf16}
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def decode(model, token, context):
-    # A step replaces the cache's tensors, so each works on a shallow copy.
-    past = copy.copy(context)
-    past.layers = [copy.copy(layer) for layer in context.layers]
-    return model(token, past_key_values=past)
+def generate(model, batch, length, tokens, **options):
+    prompts = torch.arange(1000, 1000 + batch * length, device="cuda").view(batch, length)
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+    return model.generate(prompts, attention_mask=torch.ones_like(prompts), **lengths, **options)
 
 
-def main(folder):
-    print(harness.machine())
-    models = build_models(folder)
-    tokens = torch.randint(1000, (1, PREFILL), device="cuda")
-    expected = plain_twin(models["lttune"])(tokens[:, :64]).logits
-    for name in ("lttune", "unfused"):
-        is_equal = torch.equal(models[name](tokens[:, :64]).logits, expected)
-        print(f"{name}: logits equal plain PyTorch's with the same quantisation: {is_equal}")
+def generate_ms(*arguments, **options):
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    generate(*arguments, **options)
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - started)
 
-    context = models["bf16"](tokens[:, :CONTEXT], logits_to_keep=1).past_key_values
-    steps = {
-        "decode": lambda model: decode(model, tokens[:, :1], context),
-        "prefill": lambda model: model(tokens, logits_to_keep=1),
+
+def show(label, times):
+    figures = ", ".join(f"{name} {ms:.1f} ms" for name, ms in times.items())
+    print(f"{label}: {figures}; bf16 over lttune {times['bf16'] / times['lttune']:.3f}", flush=True)
+
+
+@torch.no_grad()
+def eager(size, cache):
+    bf16 = llama(size)
+    sharing = copy.deepcopy(bf16, {id(t): t for t in (*bf16.parameters(), *bf16.buffers())})
+    ours = lttune.torch.convert(sharing, fuse=True)
+    lttune.torch.tune(ours, cache, m=(*BATCHES, PREFILL))
+    tokens = torch.randint(1000, (1, 64), device="cuda")
+    if not torch.equal(ours(tokens).logits, plain_twin(ours)(tokens).logits):
+        raise SystemExit("the logits differ from plain PyTorch's with the same quantisation")
+    cases = {f"batch {batch}": (batch, PROMPT, NEW_TOKENS // 4) for batch in BATCHES}
+    for label, sizes in (cases | {"prefill": (1, PREFILL, 1)}).items():
+        sides = {
+            "lttune": partial(generate_ms, ours, *sizes),
+            "bf16": partial(generate_ms, bf16, *sizes),
+        }
+        show(f"{size}, eager, {label}", remote.race(sides, 5))
+
+
+class Compiled:
+    def __init__(self, side, batch):
+        model = llama("8B")
+        self._model = lttune.torch.convert(model, fuse=True) if side == "lttune" else model
+        torch.cuda.empty_cache()
+        self._sizes = batch, PROMPT, NEW_TOKENS
+        self.ms()
+
+    def ms(self):
+        return generate_ms(self._model, *self._sizes, cache_implementation="static")
+
+    def error(self):
+        """Of the last step's logits against eager's. Both are made to choose the same tokens."""
+        options = {"output_logits": True, "return_dict_in_generate": True}
+        run = partial(generate, self._model, *self._sizes, sequence_bias=[[[7], 1e4]], **options)
+        expected, found = run().logits[-1], run(cache_implementation="static").logits[-1]
+        return float((found - expected).norm() / expected.norm())
+
+
+def compiled(cache):
+    started = {
+        (side, batch): remote.start(Compiled, side, batch, LTTUNE_CACHE=cache)
+        for side in ("lttune", "bf16")
+        for batch in BATCHES
     }
-    for label, step in steps.items():
-        times = race_graphs({name: partial(step, model) for name, model in models.items()}, 7)
-        figures = (
-            f"{n} {us / 1e3:.2f} ms ({us / times['lttune']:.2f}x)" for n, us in times.items()
-        )
-        print(f"{label}:", ", ".join(figures), flush=True)
+    with remote.ending(started):
+        errors = {key: ask("error") for key, ask in started.items()}
+        print("compiled against eager logits:", {key: round(e, 3) for key, e in errors.items()})
+        for batch in BATCHES:
+            sides = {side: partial(started[side, batch], "ms") for side in ("lttune", "bf16")}
+            show(f"8B, compiled, batch {batch}", remote.race(sides, 5))
+    # Compiling changes how the steps between the layers round. Unrelated logits would give 1.4.
+    if not max(errors.values()) < 0.3:
+        raise SystemExit("a compiled model disagrees with its eager self")
 
 
 if __name__ == "__main__":
-    with torch.no_grad(), tempfile.TemporaryDirectory() as temporary:
-        main(temporary)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help="eager or compiled; default: both")
+    parts = parser.parse_args().parts or ("eager", "compiled")
+    print(harness.machine())
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/cache.csv"
+        for size in SIZES if "eager" in parts else ():
+            eager(size, path)
+            torch.cuda.empty_cache()
+        if "compiled" in parts:
+            shapes = harness.model_shapes(ms=BATCHES)
+            lttune.tune(shapes, op="gemm_dequant", constant_weights=True, path=path)
+            compiled(path)

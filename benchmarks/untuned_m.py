@@ -10,9 +10,8 @@ from functools import partial
 import lttune
 from benchmarks import harness
 from lttune.cache.lookup import Cache
-from lttune.core.resources import data_folder
 
-CACHE = data_folder("caches") / "h100-llama-3.1-8b.csv"
+CACHE = "h100-llama-3.1-8b"
 MS = (520, 800, 1100, 1300, 1700, 2100, 2500, 3200)
 
 

@@ -55,7 +55,7 @@ def check_version() -> None:
         )
 
 
-def _check_arch(arch: int) -> None:
+def check_arch(arch: int) -> None:
     if arch not in (known := _call("nvrtcGetSupportedArchs", about="NVRTC")):
         raise SetupError(
             f"NVRTC {version()} cannot compile for sm_{arch}; it knows sm_{min(known)} to "
@@ -78,7 +78,7 @@ def _options(build: Build, arch: int) -> list[str]:
 def compile_build(build: Build, arch: int, *more_options: str) -> tuple[bytes, str]:
     """Return the cubin and the compiler's remarks."""
     check_version()
-    _check_arch(arch)
+    check_arch(arch)
     folder, name = data_folder("cuda_src"), f"{build.source}.cu"
     source = (folder / name).read_bytes() if build.text is None else build.text.encode()
     headers = folder if build.text is None else cuda_headers()

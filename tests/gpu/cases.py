@@ -21,9 +21,10 @@ GUARD = 0xA5
 GUARD_BYTES = 512
 
 
-def forcing(plan, m, k, n, op="gemm_dequant"):
-    """A cache whose one row names no machine, so that this plan runs wherever it fits."""
-    return Cache([Entry(Problem(m, k, n, op), plan, 1.0, 0, Role.BEST, Origin())])
+def forcing(plan, m, k, n):
+    """A cache whose rows name no machine, so that this plan runs wherever it fits."""
+    problems = Problem(m, k, n, "gemm_dequant"), Problem(m, k, n, "gemm")
+    return Cache([Entry(problem, plan, 1.0, 0, Role.BEST, Origin()) for problem in problems])
 
 
 def random_int8(rng, *shape):
@@ -92,6 +93,7 @@ class Case:
     output_offset: int = 0
     constant_weights: bool = False
     seed: int = 0
+    zero_points: bool = False
 
     def check(self, cache=None):
         """Run with a random epilogue, and compare every byte in and around the output."""
@@ -111,6 +113,12 @@ class Case:
             w_scale, x_scale = scales(self.n), scales(self.m) if rng.random() < 0.7 else None
             bias = rng.normal(size=self.n).astype(DTYPES[rng.choice([self.dtype, "float32"])])
             bias = bias if rng.random() < 0.6 else None
+            asymmetry = {}
+            if self.zero_points:
+                zero_points = rng.integers(-128, 128, rng.choice([1, self.m]), np.int32)
+                w_sums = w.sum(axis=1, dtype=np.int32)
+                asymmetry = {"x_zero_point": upload(zero_points), "w_sums": upload(w_sums)}
+                expected = exact_sums(x - zero_points[:, None], w)
             lttune.gemm_dequant(
                 *inputs,
                 upload(w_scale),
@@ -119,6 +127,7 @@ class Case:
                 out=out.array,
                 constant_weights=self.constant_weights,
                 cache=cache,
+                **asymmetry,
             )
             expected = dequantized(expected, w_scale, x_scale, bias, self.dtype)
         assert out.wrong_bytes(expected) == 0, (self, cache and str(next(iter(cache)).plan))

@@ -3,6 +3,7 @@ import pytest
 from lttune.cuda import driver
 from lttune.cuda.libraries import load_cupy
 from lttune.errors import SetupError
+from lttune.runtime.ready import waiting
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,3 +24,10 @@ def cupy(gpu):
 @pytest.fixture(scope="session")
 def torch(gpu):
     return pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def no_stand_ins():
+    """A test that forces a plan must run that plan."""
+    with waiting():
+        yield

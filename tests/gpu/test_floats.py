@@ -12,7 +12,7 @@ from lttune.cache.entry import Settings
 from lttune.cli import main
 from lttune.core.dtypes import FP8
 from lttune.core.problem import Problem
-from lttune.ops.dense.float_gemm import PLAIN
+from lttune.kernels.plain import PLAIN
 from lttune.tuning.backends.live import LiveBackend
 from tests.gpu.cases import DTYPES, Padded
 

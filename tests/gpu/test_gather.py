@@ -22,8 +22,8 @@ CHANNELS = [(64, 64), (4, 16), (5, 3), (1, 1), (70, 130), (136, 24)]
 
 
 def forcing(plan, k, n, dtype):
-    problem = Problem(2**30, k, n, GATHER.name, dtype)
-    return Cache([Entry(problem, plan, 1.0, 0, Role.BEST, Origin())])
+    problems = [Problem(2**power, k, n, GATHER.name, dtype) for power in range(30)]
+    return Cache([Entry(problem, plan, 1.0, 0, Role.BEST, Origin()) for problem in problems])
 
 
 def weights(values, pad):

@@ -57,7 +57,7 @@ def test_int8(gpu, torch, random, caplog, shape, route):
         plans = Matmul(gpu, Call.dense(Problem(m, k, n))).heuristic(2**25, 1)
     elif not (plans := [plan for plan in fused.hints(gpu, call) if plan.kernel == route]):
         pytest.skip(f"{route} does not run here")
-    cache, slice_rows = forcing(plans[0], m, k, n, "gemm"), unfused.slice_calls(call)[0].m
+    cache, slice_rows = forcing(plans[0], m, k, n), unfused.slice_calls(call)[0].m
     rows = edges(m, max(k, n), range(0, m, slice_rows))
     x, w = random(m, k), random(n, k)
     w_scale, x_scale = torch.rand(n).cuda(), torch.rand(m).cuda()
@@ -102,6 +102,11 @@ def test_the_tuners_check_reaches_the_last_row(cupy, problem):
 
         assert track.rig.writes_right_output(launch)
         assert not track.rig.writes_right_output(spoil)
+
+
+def test_rows_that_are_not_aligned(torch, random):
+    x, w, rows = random(ROWS, WIDE - 1), random(64, WIDE - 1), edges(ROWS, WIDE)
+    assert torch.equal(lttune.gemm(x, w)[rows].double(), products(x[rows], w))
 
 
 def test_quantize(torch, random):

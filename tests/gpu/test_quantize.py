@@ -1,7 +1,10 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import lttune
+from lttune.core.scheme import Scheme
 from tests.gpu.cases import DTYPES, Padded
 
 FLOATS = ["bfloat16", "float16", "float32"]
@@ -47,6 +50,36 @@ def test_zeros_ties_and_rows_that_are_not_finite(cupy, dtype):
 def test_every_magnitude_of_float32():
     rows = np.random.default_rng(0).uniform(-1, 1, (277, 512))
     check(np.ldexp(rows, np.arange(-149, 128)[:, None]).astype(np.float32))
+
+
+SCHEMES = [
+    Scheme(*flags) for flags in itertools.product((False, True), repeat=4) if not all(flags[:2])
+]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(
+    ("m", "k", "dtype"), [(300, 3420, "bfloat16"), (5, 40001, "float32"), (140, 4096, "float16")]
+)
+def test_every_scheme_has_the_bits_of_the_cpu(torch, scheme, m, k, dtype):
+    from lttune.torch import plain
+
+    torch.manual_seed(k)
+    x = torch.randn(m, k).mul(torch.randn(m, 1).exp()).to(getattr(torch, dtype))
+    x[0], x[1], x[2] = 0, x[1].abs(), -x[2].abs() * 2**-135
+    if not scheme.per_tensor:
+        x[3, -1] = -torch.nan
+    static = [torch.tensor([0.02]), torch.tensor([-7]).int()][
+        : scheme.static * (1 + scheme.asymmetric)
+    ]
+    options = dict(zip(("x_scale", "x_zero_point"), (t.cuda() for t in static), strict=False))
+    options |= {name: getattr(scheme, name) for name in ("per_tensor", "asymmetric", "rotate")}
+    results = lttune.quantize(x.cuda(), pad=scheme.rotate, **options)
+    assert len(results) == 2 + scheme.asymmetric
+    for result, expected in zip(results, plain.quantize(x, scheme, *static), strict=False):
+        torch.testing.assert_close(
+            result.cpu().float(), expected.squeeze(1), rtol=0, atol=0, equal_nan=True
+        )
 
 
 def test_wrong_arguments_are_named(cupy):

@@ -11,6 +11,7 @@ from lttune.cache.lookup import Cache
 from lttune.core.call import Call
 from lttune.core.plan import KernelPlan, LtPlan
 from lttune.core.problem import MAX_K, Problem
+from lttune.core.scheme import MAX_ZERO_POINT_K
 from lttune.cuda.lt.matmul import Matmul
 from lttune.errors import CacheWarning
 from lttune.kernels import fused
@@ -21,7 +22,8 @@ AWKWARD = [
     Case(0, 64, 32), Case(4, 64, 0), Case(3, 0, 40), Case(1, 1, 1), Case(1, 4096, 256),
     Case(5, 64, 51865), Case(33, 1001, 129), Case(200, 1004, 260), Case(70, 512, 96, input_pad=48),
     Case(70, 512, 96, input_pad=3), Case(70, 512, 96, input_offset=1),
-    Case(17, 256, 64, input_offset=4),
+    Case(17, 256, 64, input_offset=4), Case(64, 512, 96, input_offset=2), Case(1, 1001, 40),
+    Case(300, 3420, 1001, zero_points=True), Case(2, MAX_ZERO_POINT_K, 3, zero_points=True),
     Case(70, 512, 96, output_pad=5, output_offset=1), Case(2, MAX_K, 3), Case(600, 384, 520),
 ]  # fmt: skip
 
@@ -33,7 +35,7 @@ def heuristic_plan(gpu, m, k, n):
 def route(gpu, name, m, k, n):
     """A cache that sends gemm_dequant down one route."""
     if name == "cublaslt":
-        return forcing(heuristic_plan(gpu, m, k, n), m, k, n, "gemm")
+        return forcing(heuristic_plan(gpu, m, k, n), m, k, n)
     call = Call.dense(Problem(m, k, n, out_dtype="float32"))
     plans = [plan for plan in fused.hints(gpu, call) if plan.kernel == name]
     return forcing(plans[0], m, k, n) if plans else pytest.skip(f"{name} does not run here")
@@ -47,15 +49,15 @@ ROUTES = ["cublaslt", *fused.FAMILIES]
 def test_every_valid_input_is_right_with_and_without_a_cublaslt_row(gpu, case, dtype):
     case = replace(case, dtype=dtype)
     case.check()
-    case.check(forcing(heuristic_plan(gpu, 64, 512, 512), max(1, case.m), case.k, case.n, "gemm"))
+    case.check(forcing(heuristic_plan(gpu, 64, 512, 512), max(1, case.m), case.k, case.n))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_cublaslt_route_slices_a_large_output(gpu, monkeypatch, caplog, seed):
     caplog.set_level(logging.INFO, "lttune")
     monkeypatch.setattr(unfused, "MAX_SUMS_BYTES", 2**16)
-    cache = forcing(heuristic_plan(gpu, 256, 256, 132), 700, 256, 132, "gemm")
-    Case(700, 256, 132, "float16", output_pad=4, seed=seed).check(cache)
+    cache = forcing(heuristic_plan(gpu, 256, 256, 132), 700, 256, 132)
+    Case(700, 256, 132, "float16", output_pad=4, seed=seed, zero_points=seed > 1).check(cache)
     assert not caplog.records
 
 
@@ -134,7 +136,7 @@ def test_a_row_that_would_leave_sms_idle_is_a_miss(gpu):
     if (gpu.arch, gpu.sm_count) != (90, 132):
         pytest.skip("the waves are those of 132 SMs")
     plan = lttune.explain(2048, 4096, 4096).plan
-    (row,) = forcing(plan, 2048, 4096, 4096)
+    row, _ = forcing(plan, 2048, 4096, 4096)
     cache = Cache([row._replace(default_time_ms=row.time_ms)])
     assert lttune.explain(2000, 4096, 4096, cache=cache).cached
     choice = lttune.explain(1100, 4096, 4096, cache=cache)
@@ -144,7 +146,7 @@ def test_a_row_that_would_leave_sms_idle_is_a_miss(gpu):
 
 def test_rows_of_another_gpu_warn_and_run_the_default(gpu, arrays):
     x, w, scale, expected = arrays
-    (entry,) = route(gpu, "cublaslt", 8, 2048, 1024)
+    entry, _ = route(gpu, "cublaslt", 8, 2048, 1024)
     foreign = Cache([entry._replace(origin=Origin(Source.MEASURED, "NVIDIA Other", "1.0.0"))])
     with pytest.warns(CacheWarning, match=f"NVIDIA Other.*{gpu.name}"):
         y = lttune.gemm_dequant(x, w, scale, out_dtype="float32", cache=foreign)

@@ -29,6 +29,61 @@ def test_any_leading_dimensions_match_plain_pytorch(torch, model, twin, leading,
         assert torch.equal(model(view), twin(model)(view))
 
 
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize(
+    "scheme", ["dynamic", "per_tensor", "asymmetric", "static", "static asymmetric"]
+)
+@pytest.mark.parametrize(("k", "n"), [(256, 96), (9001, 131)])
+def test_a_layer_has_the_same_bits_on_the_cpu(torch, scheme, rotate, k, n):
+    from lttune.torch.linear import int8_linear, padded
+
+    torch.manual_seed(0)
+    weight, scale, bias = torch.randint(-128, 128, (n, k)).char(), torch.rand(n), torch.randn(n)
+    is_static, is_asymmetric = "static" in scheme, "asymmetric" in scheme
+    terms = [
+        torch.tensor([0.02]) if is_static else None,
+        torch.tensor([9]).int() if is_static and is_asymmetric else None,
+        weight.sum(1, dtype=torch.int32) if is_asymmetric else None,
+    ]
+    flags, on_gpu = (scheme == "per_tensor", rotate), [t if t is None else t.cuda() for t in terms]
+    for m in 1, 2, 5, 70:
+        x = torch.randn(m, k).bfloat16()
+        y = int8_linear(
+            x.cuda(), padded(weight.cuda()), scale.cuda(), bias.cuda(), "", *on_gpu, *flags
+        )
+        assert torch.equal(y.cpu(), int8_linear(x, weight, scale, bias, "", *terms, *flags)), m
+
+
+def test_tracers_see_the_operator(torch, model):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    example, x = torch.randn(2, 5, 256, device="cuda")
+    for traced in make_fx(model)(example), torch.jit.trace(model, example):
+        assert torch.equal(traced(x), model(x))
+
+
+NEW_SIZES_BESIDE_A_CAPTURE = """
+import threading, torch, lttune.torch
+from tests.plain_int8 import plain_twin
+
+layer = lttune.torch.convert(torch.nn.Linear(512, 4096)).cuda()
+x, graph = torch.randn(3000, 512, device="cuda"), torch.cuda.CUDAGraph()
+expected = plain_twin(layer)(x)
+for m in 1, 5, 40, 300, 3000:
+    assert torch.equal(layer(x[:m]), expected[:m])
+assert any(thread.name == "lttune-compile" for thread in threading.enumerate())
+with torch.cuda.graph(graph):
+    y = layer(x[:300])
+graph.replay()
+assert torch.equal(y, expected[:300])
+layer(x[:1100])  # The program ends while this one's kernel compiles.
+"""
+
+
+def test_stand_ins_have_the_same_bits_and_break_no_capture(torch, tmp_path):
+    run_python("-c", NEW_SIZES_BESIDE_A_CAPTURE, LTTUNE_KERNEL_DIR=str(tmp_path))
+
+
 def test_compiles_whole_with_dynamic_shapes(torch, model):
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for number, tokens in enumerate((3, 40, 200)):

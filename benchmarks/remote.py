@@ -1,0 +1,47 @@
+"""An object in a process of its own, so that several can start up at once."""
+
+import multiprocessing
+import os
+import random
+import statistics
+from contextlib import contextmanager, suppress
+
+
+def _serve(pipe, variables, kind, arguments):
+    os.environ.update(variables)
+    served = kind(*arguments)
+    while request := pipe.recv():
+        pipe.send(getattr(served, request[0])(*request[1:]))
+
+
+def start(kind, *arguments, **variables):
+    """Return ask(method, *arguments), for a new `kind` in this environment. ask() ends it."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    context.Process(target=_serve, args=(theirs, variables, kind, arguments)).start()
+    theirs.close()
+
+    def ask(*request):
+        ours.send(request)
+        return ours.recv() if request else None
+
+    return ask
+
+
+@contextmanager
+def ending(remotes):
+    try:
+        yield remotes
+    finally:
+        for ask in remotes.values():
+            with suppress(OSError):
+                ask()
+
+
+def race(sides, rounds):
+    """The median of what each side returns. They take turns, and a first round warms up."""
+    found = {name: [] for name in sides}
+    for _ in range(1 + rounds):
+        for name in random.sample(list(sides), len(sides)):
+            found[name].append(sides[name]())
+    return {name: statistics.median(values[1:]) for name, values in found.items()}

@@ -1,0 +1,9 @@
+import pytest
+
+from benchmarks.vllm_settings import LOOPBACK
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)

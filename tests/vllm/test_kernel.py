@@ -1,0 +1,135 @@
+"""Selection and weight processing, by real vLLM's own code. The layers run on the CPU."""
+
+import itertools
+import logging
+from importlib.util import find_spec
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+WIDTHS, K = [32, 8, 8], 100
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def plugin(monkeypatch, caplog):
+    """vLLM as on an H100, with its plug-ins loaded as it loads them."""
+    from vllm import envs, plugins
+    from vllm.model_executor import parameter
+    from vllm.model_executor.kernels import linear
+    from vllm.platforms import PlatformEnum, current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    kernels = linear._POSSIBLE_INT8_KERNELS
+    monkeypatch.setitem(kernels, PlatformEnum.CUDA, list(kernels[PlatformEnum.CUDA]))
+    monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
+    monkeypatch.setattr(current_platform, "_enum", PlatformEnum.CUDA)
+    monkeypatch.setattr(parameter, "get_tensor_model_parallel_rank", lambda: 1)
+    monkeypatch.setattr(parameter, "get_tensor_model_parallel_world_size", lambda: 2)
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    monkeypatch.delenv("LTTUNE_CACHE", raising=False)
+
+    def load(capability=(9, 0), **variables):
+        found = DeviceCapability(*capability)
+        monkeypatch.setattr(current_platform, "get_device_capability", lambda: found)
+        monkeypatch.setattr(plugins, "plugins_loaded", False)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        plugins.load_general_plugins()
+
+    return load
+
+
+def layer_of(torch, strategy="channel", is_static=False, is_symmetric=True, k=K):
+    from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+        CompressedTensorsW8A8Int8,
+    )
+
+    scheme, layer = CompressedTensorsW8A8Int8(strategy, is_static, is_symmetric), torch.nn.Module()
+    scheme.create_weights(layer, WIDTHS, k, torch.bfloat16, weight_loader=None)
+    layer.weight.data.random_(-128, 128)
+    layer.weight_scale.data.uniform_(0.01, 0.02)
+    return scheme, layer
+
+
+def lines(caplog):
+    return [record.getMessage() for record in set(caplog.records) if record.name == "vllm.lttune"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "kernel"),
+    [
+        ({}, "Cutlass"),
+        ({"LTTUNE_CACHE": "h100-llama-3.1-8b"}, "Lttune"),
+        ({"LTTUNE_CACHE": "absent.csv"}, "Cutlass"),
+        ({"VLLM_PLUGINS": "lttune"}, "Lttune"),
+        ({"VLLM_PLUGINS": "lttune", "VLLM_DISABLED_KERNELS": "LttuneInt8Kernel"}, "Cutlass"),
+        ({"VLLM_PLUGINS": "lttune", "capability": (7, 5)}, "Cutlass"),
+    ],
+)
+def test_which_kernel_vllm_selects(torch, plugin, variables, kernel):
+    plugin(**variables)
+    assert type(layer_of(torch)[0].kernel).__name__.startswith(kernel)
+
+
+def test_a_model_compiled_without_the_plugin_is_not_reused(plugin):
+    from vllm import envs
+
+    before = envs.compile_factors()
+    plugin(LTTUNE_CACHE="h100-llama-3.1-8b")
+    assert envs.compile_factors().keys() - before.keys() == {"LTTUNE_PLUGIN"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "is_static", "is_symmetric"),
+    list(itertools.product(("channel", "tensor"), (False, True), (True, False))),
+)
+def test_every_scheme_gives_the_float_product(torch, plugin, strategy, is_static, is_symmetric):
+    plugin(VLLM_PLUGINS="lttune")
+    scheme, layer = layer_of(torch, strategy, is_static, is_symmetric)
+    if is_static:
+        layer.input_scale.data.fill_(1 / 127 if is_symmetric else 1 / 255)
+    if is_static and not is_symmetric:
+        layer.input_zero_point.data.fill_(-128)
+    scales = layer.weight_scale.data.flatten()
+    if strategy == "tensor":
+        scales = torch.cat([s.expand(width) for s, width in zip(scales, WIDTHS, strict=True)])
+    x, bias = torch.rand(5, K), torch.randn(sum(WIDTHS))
+    expected = x @ (layer.weight.data * scales[:, None]).T + bias
+
+    scheme.process_weights_after_loading(layer)
+    run = torch.compile(scheme.apply_weights, fullgraph=True, dynamic=True, backend="eager")
+    assert (run(layer, x, bias) - expected).norm() < 0.01 * expected.norm()
+    assert layer.weight.stride() == (112, 1)
+
+
+def test_the_ranks_of_a_row_parallel_layer_add_up(torch, plugin):
+    plugin(VLLM_PLUGINS="lttune")
+    _, whole = layer_of(torch, k=2 * K)
+    x, total = torch.rand(5, 2 * K), 0
+    for rank in 0, 1:
+        scheme, layer = layer_of(torch, is_symmetric=False)
+        layer.weight.tp_rank = rank
+        layer.weight.load_row_parallel_weight(whole.weight.data)
+        layer.weight_scale.load_row_parallel_weight(whole.weight_scale.data)
+        scheme.process_weights_after_loading(layer)
+        total += scheme.apply_weights(layer, x.chunk(2, 1)[rank], None)
+    expected = x @ (whole.weight.data * whole.weight_scale.data).T
+    assert (total - expected).norm() < 0.01 * expected.norm()
+
+
+def test_layers_that_it_cannot_serve_fall_back_with_one_warning(torch, plugin, caplog):
+    plugin(VLLM_PLUGINS="lttune")
+    for _ in range(2):
+        scheme, layer = layer_of(torch, is_symmetric=False, k=66000)
+        scheme.process_weights_after_loading(layer)
+        assert layer.weight.shape == (66000, sum(WIDTHS)), "as CUTLASS holds it"
+    (warning,) = lines(caplog)
+    assert "the limit is 65793" in warning
