@@ -4,6 +4,8 @@ A `Call` is all that stays the same from launch to launch, and `Operands` what c
 of a caller's arguments, the kernels' struct and macros, and the cache's key follow from these.
 """
 
+from collections.abc import Callable
+from functools import lru_cache, wraps
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from lttune.core.dtypes import FP8
@@ -110,7 +112,7 @@ class Call(NamedTuple):
 
     def problem(self, op: str) -> Problem:
         """The key of this call in a cache."""
-        return Problem(self.m, self.k, self.n, op, self.dtype, self.out_dtype, str(self.variant))
+        return Problem(self.m, self.k, self.n, op, self.dtype, self.out_dtype, _variant_text(self))
 
     @property
     def out_shape(self) -> tuple[int, int]:
@@ -132,3 +134,21 @@ class Call(NamedTuple):
 
     def __str__(self) -> str:
         return f"M={self.m} K={self.k} N={self.n}"
+
+
+def for_any_m(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Remember a function of a call, and of more arguments, that does not depend on the call's M.
+
+    A server meets a new M thousands of times, and each must cost about as little as a few launches.
+    """
+
+    @lru_cache(maxsize=1024)
+    def remembered(make: Any, all_but_m: tuple[Any, ...], *more: Any) -> _T:
+        return function(make((1, *all_but_m)), *more)
+
+    return wraps(function)(lambda call, *more: remembered(call._make, call[1:], *more))
+
+
+@for_any_m
+def _variant_text(call: Call) -> str:
+    return str(call.variant)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -63,7 +63,7 @@ class Gpu:
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Like `active`, and loading kernels or libraries does not break a graph being captured."""
-        with self.active():
+        with nullcontext() if is_current(self.index) else self.active():
             # Not every release of the bindings can pass a mode to this function.
             exchange = load_driver().cuThreadExchangeStreamCaptureMode
             relaxed = bindings("driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

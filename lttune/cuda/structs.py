@@ -6,8 +6,9 @@ is left out, or that does not exist, is an error.
 
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lttune.core.resources import data_folder
@@ -63,10 +64,20 @@ def argument_of(file: str, kernel: str) -> tuple[str, Layout]:
     return name, _layout(_source(file), name)
 
 
+# The format of a run of fixed fields, and what picks their values.
+_Run = tuple[struct.Struct, Callable[[Mapping[str, Any]], tuple[Any, ...]]]
+
+
+def _picker(names: list[str]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    if len(names) > 1:
+        return itemgetter(*names)
+    return (lambda fields: (fields[names[0]],)) if names else (lambda _: ())
+
+
 @cache
 def _formats(
     file: str, kernel: str, late: tuple[str, ...], fixed: tuple[str, ...]
-) -> tuple[list[tuple[struct.Struct, list[str]]], struct.Struct]:
+) -> tuple[list[_Run], struct.Struct]:
     """The runs of fixed fields around the late ones, and the format that joins them all."""
     (_, layout), unused = argument_of(file, kernel), [*late, *fixed]
     runs, whole, late_found = [], "=", []
@@ -82,7 +93,7 @@ def _formats(
         if name in fixed:
             run, names = run + field.code, [*names, name]
         else:
-            runs.append((struct.Struct(run), names))
+            runs.append((struct.Struct(run), _picker(names)))
             whole, run, names = f"{whole}{struct.calcsize(run)}s{field.code}", "=", []
             late_found.append(name)
     if unused or late_found != [*late, ""]:
@@ -99,5 +110,5 @@ def template(
     """
     runs, whole = _formats(file, kernel, late, tuple(fixed))
     pieces: list[Any] = [0] * (2 * len(runs) - 1)
-    pieces[::2] = [run.pack(*map(fixed.__getitem__, names)) for run, names in runs]
+    pieces[::2] = [run.pack(*pick(fixed)) for run, pick in runs]
     return whole, tuple(pieces)

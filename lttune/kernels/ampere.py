@@ -7,6 +7,7 @@ from lttune.core.plan import KernelPlan
 from lttune.core.space import Axis
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
 from lttune.cuda.functions import Function
+from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import Bound, bind_gemm, tile_terms_bytes
 from lttune.kernels.family import KernelFamily, Params
 
@@ -54,8 +55,8 @@ class Ampere(KernelFamily):
         useful = [params for params in tiles if self.could_win(gpu, call, params)]
         return sorted((p for p in useful if self.fits(gpu, call, p)), key=cost)[:1]
 
-    def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
+    def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
         threads = 32 * params["warps_m"] * params["warps_n"]
-        block = self.build(call, params), threads, _shared_bytes(params)
+        block = build, threads, _shared_bytes(params)
         function = Function(gpu, *block, dependent=call.constant_weights)
         return bind_gemm(function, _blocks(call, params), call)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from lttune.core.call import TERMS, Call, Operands, TermLayout
+from lttune.core.call import TERMS, Call, Operands, TermLayout, for_any_m
 from lttune.core.dtypes import DTYPE_NUMBERS, ITEM_BYTES
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
@@ -64,6 +64,11 @@ def term_fields(names: tuple[str, ...], terms: tuple[TermLayout, ...]) -> dict[s
 
 def gemm_fields(call: Call) -> dict[str, int]:
     """The other fields of the struct Gemm."""
+    return _layer_fields(call) | {"m": call.m}
+
+
+@for_any_m
+def _layer_fields(call: Call) -> dict[str, int]:
     return term_fields(_TERM_NAMES, call.terms) | {name: getattr(call, name) for name in _SIZES}
 
 

@@ -39,8 +39,7 @@ class Decode(KernelFamily):
     def hints(self, gpu: Gpu, call: Call) -> list[Params]:
         return [self.params(*tile) for tile in _TILES if tile[0] >= call.m][:1]
 
-    def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
-        build = self.build(call, params)
+    def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
         function = Function(gpu, build, 32 * params["warps"], dependent=call.constant_weights)
         return bind_gemm(function, math.ceil(call.n / params["tile_n"]), call)
 

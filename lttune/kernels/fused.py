@@ -5,7 +5,7 @@ The families see only rows that start on 16 bytes. Other rows are copied first.
 
 from functools import lru_cache
 
-from lttune.core.call import Call
+from lttune.core.call import Call, for_any_m
 from lttune.core.plan import KernelPlan
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
 from lttune.cuda.nvrtc import Build
@@ -69,11 +69,17 @@ def general(gpu: Gpu) -> KernelPlan:
     return ampere.GENERAL if gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS else plain.PLAIN
 
 
-def builds(call: Call, plan: KernelPlan) -> list[Build]:
+@for_any_m
+def builds(call: Call, plan: KernelPlan) -> tuple[Build, ...]:
+    """The GEMM's own comes first."""
     copies = [realign.BUILD] * bool(realign.copied(call))
-    return [FAMILIES[plan.kernel].build(call, plan.settings), *copies]
+    return FAMILIES[plan.kernel].build(call, plan.settings), *copies
 
 
 def bind(gpu: Gpu, call: Call, plan: KernelPlan) -> Bound:
-    gemm = FAMILIES[plan.kernel].bind(gpu, realign.after_copying(call), plan.settings)
-    return realign.bind(gpu, call, gemm)
+    family, (build, *copies) = FAMILIES[plan.kernel], builds(call, plan)
+    if not copies:
+        return family.bind(gpu, call, plan.settings, build)
+    return realign.bind(
+        gpu, call, family.bind(gpu, realign.after_copying(call), plan.settings, build)
+    )

@@ -9,6 +9,7 @@ from lttune.core.space import Axis
 from lttune.cuda import functions
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
+from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import (
     GEMM_OPERAND_COUNT,
     GEMM_OPERANDS,
@@ -158,11 +159,11 @@ class Hopper(KernelFamily):
         useful = [p for p in options if self.fits(gpu, call, p) and self.could_win(gpu, call, p)]
         return sorted(useful, key=lambda params: self.estimate(gpu, call, params))[:_HINTS]
 
-    def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
+    def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
         p, layout = params, _lay_out(call, params)
         sums_per_thread = p["tile_m"] * p["tile_n"] // (128 * (1 if p["pingpong"] else p["groups"]))
         threads = 128 * p["groups"] + (128 if p["groups"] == 2 and sums_per_thread > 48 else 96)
-        block = self.build(call, p), threads, layout.shared_bytes, layout.cluster
+        block = build, threads, layout.shared_bytes, layout.cluster
         function = Function(gpu, *block, dependent=call.constant_weights)
         clusters = layout.patches_m * layout.patches_n
         if p["split_k"] == 1:

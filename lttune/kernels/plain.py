@@ -35,6 +35,6 @@ class Plain(KernelFamily):
         sums = "int" if call.dtype == "int8" else "float"
         return gemm_build(call, "gemm/plain", in_dtype=call.dtype, sum=sums)
 
-    def bind(self, gpu: Gpu, call: Call, params: Params) -> Bound:
+    def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
         blocks = math.ceil(call.m / _TILE) * math.ceil(call.n / _TILE)
-        return bind_gemm(Function(gpu, self.build(call, params), _THREADS), blocks, call)
+        return bind_gemm(Function(gpu, build, _THREADS), blocks, call)

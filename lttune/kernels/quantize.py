@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
-from lttune.core.call import TermLayout
+from lttune.core.call import TermLayout, for_any_m
 from lttune.core.dtypes import ITEM_BYTES
 from lttune.core.scheme import Scheme
 from lttune.cuda.driver import Gpu
@@ -47,13 +46,8 @@ class QuantizeCall(NamedTuple):
         return {"in_dtype": self.dtype, "width": load_bytes // item_bytes, **flags}
 
 
+@for_any_m
 def build(call: QuantizeCall) -> Build:
-    return _build(call[1:])
-
-
-@lru_cache(maxsize=1024)
-def _build(all_but_m: tuple[object, ...]) -> Build:
-    call = QuantizeCall._make((0, *all_but_m))
     whole_pieces = int(not call.values_stride % _PIECE)
     return Build.of("operands/quantize", whole_pieces=whole_pieces, **call.rounding)
 

@@ -14,8 +14,8 @@ _THREADS = 256
 
 
 def copied(call: Call) -> list[str]:
-    """The inputs whose rows do not start on 16 bytes, overlap or descend."""
-    if call.inputs_are_aligned or not call.k:
+    """The int8 inputs whose rows do not start on 16 bytes, overlap or descend."""
+    if call.inputs_are_aligned or not call.k or call.dtype != "int8":
         return []
     rows = (
         ("x", call.x_stride, call.x_alignment_bytes),
@@ -45,11 +45,9 @@ def scratch_bytes(call: Call) -> int:
 
 
 def bind(gpu: Gpu, call: Call, gemm: Bound) -> Bound:
-    """Put the copies, if any, in front of a GEMM that is bound to `after_copying(call)`."""
-    if not (names := copied(call)):
-        return gemm
+    """Put the copies in front of a GEMM that is bound to `after_copying(call)`."""
     function, copies, end = Function(gpu, BUILD, _THREADS, dependent=True), [], 0
-    for name in names:
+    for name in copied(call):
         rows, stride = _rows(call, name)
         size_bytes = rows * padded_length(call.k)
         blocks = math.ceil(size_bytes / (ROW_BYTES * _THREADS))

@@ -2,17 +2,17 @@
 
 import math
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-from lttune.core.call import FULL_ALIGNMENT, Operands
+from lttune.core.call import FULL_ALIGNMENT, Call, Operands
 from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind, Layout, dense_strides, describe
 from lttune.cuda.driver import Gpu
 from lttune.errors import ArgumentError
 from lttune.kernels import quantize as quantize_kernel
-from lttune.ops.arguments import Arguments, number_bits
-from lttune.ops.dense.linear import linear_call, quantize_call
+from lttune.kernels.quantize import QuantizeCall
+from lttune.ops.arguments import MAX_ROWS, Arguments, number_bits
+from lttune.ops.dense.linear import Linear, linear_calls, quantize_call
 from lttune.runtime.caches import CacheInUse, cache_in_use, kept_until_reload
 from lttune.runtime.launching import launch
 from lttune.runtime.ready import Ready
@@ -87,38 +87,43 @@ def quantize(
     return tuple(results)
 
 
-def _as_matrix(x: Layout) -> Layout | None:
-    """All leading dimensions as one, if the rows are evenly spaced and their elements adjacent."""
+def _rows(x: Layout) -> tuple[int, int] | None:
+    """Their count and their stride, if they are evenly spaced and their elements adjacent."""
     if not x[0]:
         raise ArgumentError("x must have at least 1 dimension")
-    (*leading, k), (*strides, step), dtype, device = x
-    axes = [(size, stride) for size, stride in zip(leading, strides, strict=True) if size > 1]
-    is_even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
-    if (rows := math.prod(leading)) and k and not (is_even and (step == 1 or k == 1)):
-        return None
-    return (rows, k), (axes[-1][1] if axes else k, 1), dtype, device
+    (*leading, k), (*strides, step), _, _ = x
+    count, row_stride = 1, k
+    for size, stride in zip(reversed(leading), reversed(strides), strict=True):
+        if size > 1 and count == 1:
+            row_stride = stride
+        elif size > 1 and stride != count * row_stride and 0 not in x[0]:
+            return None
+        count *= size
+    return (count, row_stride) if step == 1 or k == 1 or 0 in x[0] else None
+
+
+@lru_cache(maxsize=1024)
+def _layer_calls(kind: ArrayKind, x: Layout, *rest: Any) -> tuple[QuantizeCall, Call]:
+    per_tensor, rotate, x_offset, w_offset, w, *terms = rest
+    alignments = Operands(math.gcd(x_offset, 16), math.gcd(w_offset, 16), *_ALIGNED[2:])
+    return linear_calls(
+        Arguments(kind, Operands(x, w, None, *terms), alignments), per_tensor, rotate
+    )
 
 
 @kept_until_reload
 def _prepare_linear(
-    kind: ArrayKind,
-    in_use: CacheInUse,
-    per_tensor: bool,
-    rotate: bool,
-    x_offset: int,
-    w_offset: int,
-    x: Layout,
-    w: Layout,
-    *terms: Layout | None,
+    kind: ArrayKind, in_use: CacheInUse, x: Layout, *rest: Any
 ) -> tuple[Ready, tuple[Any, ...]] | None:
-    if (matrix := _as_matrix(x)) is None:
+    if (rows := _rows(x)) is None:
         return None
-    alignments = Operands(math.gcd(x_offset, 16), math.gcd(w_offset, 16), *_ALIGNED[2:])
-    given = Arguments(kind, Operands(matrix, w, None, *terms), alignments)
-    operation, call = linear_call(given, per_tensor, rotate)
-    shape = *x[0][:-1], call.n
-    ready = Ready(driver.get_gpu(given.device), operation, call, in_use)
-    return ready, (shape, dense_strides(shape), x[2])
+    (m, stride), (sizes, _, dtype, device) = rows, x
+    # What is right for the most rows is right for any, so one check serves every M.
+    most_rows = (max(m, MAX_ROWS), sizes[-1]), (stride, 1), dtype, device
+    first, call = _layer_calls(kind, most_rows, *rest)
+    operation, shape = Linear(QuantizeCall(m, *first[1:])), (*sizes[:-1], call.n)
+    ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
+    return ready, (shape, dense_strides(shape), dtype)
 
 
 def linear(kind: ArrayKind, *given: Any) -> Any:
@@ -133,11 +138,11 @@ def linear(kind: ArrayKind, *given: Any) -> Any:
     prepared = _prepare_linear(
         kind,
         cache or cache_in_use(None),
+        layout(x),
         per_tensor,
         rotate,
         x_at % 16,
         w_at % 16,
-        layout(x),
         layout(w),
         layout(w_scale),
         None if x_scale is None else layout(x_scale),

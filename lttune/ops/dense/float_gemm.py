@@ -15,8 +15,9 @@ from lttune.core.variant import Variant
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.functions import Function
 from lttune.cuda.machine import Machine
+from lttune.kernels import fused
 from lttune.kernels.binding import Bound, aligned, bind_gemm, gemm_build
-from lttune.kernels.plain import PLAIN, Plain
+from lttune.kernels.plain import PLAIN
 from lttune.ops.dense import float_space, lt_plans
 from lttune.ops.dense.arguments import gemm_call
 from lttune.ops.dense.rig import FloatRig
@@ -113,6 +114,6 @@ class FloatGemm(Operation[Call]):
         if not isinstance(plan, LtPlan):
             if call.dtype == FP8:
                 warnings.warn(_NO_FP8.format(call=call), RuntimeWarning, stacklevel=1)
-            return Plain().bind(machine.gpu, call, plan.settings)
+            return fused.bind(machine.gpu, call, plan)
         matmul = lt_plans.bind(machine, call, plan)
         return matmul if cublaslt_reads_terms(call) else _after_copying_terms(machine, call, matmul)

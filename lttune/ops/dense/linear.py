@@ -34,14 +34,14 @@ def quantize_call(
     )
 
 
-def linear_call(given: Arguments, per_tensor: bool, rotate: bool) -> tuple["Linear", Call]:
+def linear_calls(given: Arguments, per_tensor: bool, rotate: bool) -> tuple[QuantizeCall, Call]:
     """w_sums makes the activations asymmetric, and x_scale makes them static."""
     first = quantize_call(given, True, per_tensor, given.has("w_sums"), rotate)
     values = Array("x", (first.m, first.k), (first.values_stride, 1), "int8", FULL_ALIGNMENT)
     terms = [TermLayout("x_scale"), TermLayout("x_zero_point", dtype="int32")]
     # The kernel just before is always `quantize`, which starts after any write of the weights.
     call = dense_call(given, values, first.dtype, True, terms[: 1 + first.scheme.asymmetric])
-    return Linear(first), call
+    return first, call
 
 
 class Linear(GemmDequant):
@@ -74,7 +74,11 @@ class _Steps:
 
     def __init__(self, first: quantize.Launch, gemm: Bound, values: int, vector: int) -> None:
         self._quantize, self._gemm = first, gemm.launch
-        self._offsets = tuple([aligned(values) + i * aligned(vector) for i in range(3)])
+        self._offsets = (
+            (scales := aligned(values)),
+            scales + aligned(vector),
+            scales + 2 * aligned(vector),
+        )
         self.own_bytes = self._offsets[-1] + quantize.RANGES_BYTES
 
     def __call__(self, stream: int, at: Operands[int], values: int) -> None:
