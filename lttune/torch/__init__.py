@@ -1,4 +1,4 @@
-"""Int8 linear layers for PyTorch inference, with per-token and per-channel scales.
+"""Int8 linear layers for PyTorch inference.
 
 model = lttune.torch.convert(model)
 lttune.torch.tune(model, "cache.csv")
@@ -11,8 +11,10 @@ try:
 except ImportError as error:
     raise SetupError("lttune.torch needs PyTorch; install it, or lttune's torch extra") from error
 
+from lttune.torch.checkpoints.loading import load
+from lttune.torch.checkpoints.saving import save
 from lttune.torch.conversion import convert
-from lttune.torch.layer import Int8Linear
+from lttune.torch.layers.int8 import Int8Linear
 from lttune.torch.tuning import tune, warm_up
 
-__all__ = ["Int8Linear", "convert", "tune", "warm_up"]
+__all__ = ["Int8Linear", "convert", "load", "save", "tune", "warm_up"]

@@ -1,12 +1,21 @@
 """Replacing a model's linear layers."""
 
+import logging
+import warnings
+from collections import Counter
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 
 from torch import nn
 
-from lttune.torch.layer import FilePath, Int8Linear
+from lttune.errors import ArgumentError
+from lttune.torch.checkpoints import saving, simulated
+from lttune.torch.fusion.joining import join_siblings
+from lttune.torch.layers import replacing, terms
+from lttune.torch.layers.int8 import FilePath, Int8Linear, use_cache
 
 _HEAD_NAMES = ("lm_head", "head", "output", "classifier")
+_log = logging.getLogger("lttune")
 
 
 def convert(
@@ -15,27 +24,85 @@ def convert(
     head: bool = False,
     skip: Collection[str] = (),
     cache: FilePath | None = None,
+    rotate: bool = False,
+    fuse: bool = False,
 ) -> nn.Module:
-    """Replace each nn.Linear of `model` with an Int8Linear, in place, and return the model.
+    """Replace each linear layer of `model` with an Int8Linear, in place, and return the model.
 
     The output head stays unless `head` is true: the model's `get_output_embeddings()`, or its own
-    child named lm_head, head, output or classifier. So do the layers in `skip`, given by their
-    full name or its last part, and subclasses of nn.Linear, whose owners may read their weights.
+    child named lm_head, head, output or classifier. So do the layers and blocks in `skip`, whose
+    names may hold the shell's wildcards. `rotate` spreads outliers over their neighbours before
+    rounding. `fuse` runs siblings that read the same input as one GEMM, with the same result.
+
+    A compressed-tensors model that transformers has loaded gets the layers of its checkpoint.
     """
-    if type(model) is nn.Linear:
-        return Int8Linear.from_linear(model, cache=cache)
-    skipped = {skip} if isinstance(skip, str) else set(skip)
+
+    def quantized(linear: nn.Module) -> Int8Linear:
+        weight, scale = terms.quantized(replacing.matrix(linear), rotate)
+        return Int8Linear(weight, scale, linear.bias, cache=cache, rotate=rotate)
+
+    if replacing.is_replaceable(model):
+        return quantized(model)
+    skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
+    if simulated.is_checkpoint(model):
+        if rotate:
+            raise ArgumentError("rotate=True needs float weights, and this model's are quantised")
+        simulated.adopt(model, skipped)
+        kept = set(_modules(model))
+    else:
+        kept = skipped if head else skipped | _heads(model)
+        places: dict[int, list[str]] = {}
+        for name, module in _modules(model).items():
+            if name not in kept and replacing.is_replaceable(module):
+                places.setdefault(id(module), []).append(name)
+        # Only by name, so that each layer's old weights are freed before the next is made.
+        for names in places.values():
+            replacing.replace(model, names, quantized)
+    use_cache(model, cache)
+    saving.redirect_save_pretrained(model)
+    _report_share(model, kept)
+    if fuse:
+        join_siblings(model)
+    return model
+
+
+def _modules(model: nn.Module) -> dict[str, nn.Module]:
+    return dict(model.named_modules(remove_duplicate=False))
+
+
+def _heads(model: nn.Module) -> set[str]:
     heads = [getattr(model, name, None) for name in _HEAD_NAMES]
     heads += [model.get_output_embeddings()] if hasattr(model, "get_output_embeddings") else []
-    places: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        stays = {name, name.rpartition(".")[2]} & skipped or (not head and module in heads)
-        if type(module) is nn.Linear and not stays:
-            places.setdefault(module, []).append(name)
-    # One at a time, so that each layer's old weights are freed before the next is made.
-    while places:
-        linear, names = places.popitem()
-        layer = Int8Linear.from_linear(linear, cache=cache)
-        for name in names:
-            model.set_submodule(name, layer)
-    return model
+    return {name for name, module in _modules(model).items() if any(module is h for h in heads)}
+
+
+def _skipped(model: nn.Module, patterns: Collection[str]) -> set[str]:
+    """The modules whose name has a run of whole parts that matches one of the patterns."""
+    names, skipped = list(_modules(model)), set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f"skip must hold names, such as 'mlp.down_proj', not {pattern!r}")
+        found = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not found:
+            warnings.warn(f"skip: {pattern!r} matches no part of the model", stacklevel=3)
+        skipped |= found
+    return skipped
+
+
+def _report_share(model: nn.Module, kept: set[str]) -> None:
+    """Embeddings and vectors do not count: no GEMM reads them."""
+    converted, total = 0, 0
+    missed: Counter[str] = Counter()
+    for name, module in model.named_modules():
+        if isinstance(module, Int8Linear):
+            converted += module.in_features * module.out_features
+        elif not isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            matrices = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+            size = sum(p.numel() for p in matrices if p.dim() > 1)
+            total += size
+            missed[type(module).__name__] += 0 if name in kept else size
+    share = f"{converted / max(converted + total, 1):.0%} of the model's weights are int8"
+    _log.info("%s, not counting embeddings", share)
+    if missed.total() > converted:
+        ((kind, _),) = missed.most_common(1)
+        warnings.warn(f"only {share}: convert cannot replace {kind}", stacklevel=3)

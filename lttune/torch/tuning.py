@@ -1,24 +1,40 @@
 """Tuning and warming up the layers of a converted model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lttune.cache.lookup import Cache
-from lttune.errors import ArgumentError
+from lttune.core.scheme import Scheme
 from lttune.runtime import caches
-from lttune.torch.layer import FilePath, Int8Linear
+from lttune.torch.fusion.joining import joins
+from lttune.torch.layers.int8 import FilePath, layers_of, use_cache
 from lttune.tuning import api
 from lttune.workloads.grids import paddle_ms
 
 
-def _layers(model: nn.Module) -> list[Int8Linear]:
-    if not (layers := [module for module in model.modules() if isinstance(module, Int8Linear)]):
-        raise ArgumentError("model has no Int8Linear layer; call lttune.torch.convert first")
-    return layers
+class _Gemm(NamedTuple):
+    k: int
+    n: int
+    device: torch.device
+    scheme: Scheme
+    has_bias: bool
+    cache: FilePath | None
+
+
+def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
+    """Each different call that the model makes, and a function that makes it."""
+    joined = {part: join for join in joins(model) for _, part, _ in join.parts}
+    gemms: dict[_Gemm, Callable[[Tensor], Tensor]] = {}
+    for layer in layers_of(model).values():
+        runner = joined.get(layer, layer)
+        n, k = runner.weight.shape
+        gemm = _Gemm(k, n, runner.weight.device, layer.scheme, runner.bias is not None, layer.cache)
+        gemms[gemm] = runner.forward
+    return gemms
 
 
 def _activation_dtype(model: nn.Module) -> Any:
@@ -28,30 +44,31 @@ def _activation_dtype(model: nn.Module) -> Any:
 def tune(
     model: nn.Module, path: FilePath, *, m: Iterable[int] | None = None, dtype: Any = None
 ) -> Cache:
-    """Tune a converted model's layers on the current GPU into `path`, and make them use it.
+    """Tune a converted model's layers, each on its own GPU, into `path`, and make them use it.
 
     `m` lists the token counts, by default 37 from 1 to 32768; those in `path` are skipped.
-    `dtype` is that of the activations, by default that of the model's parameters.
+    `dtype` is that of the activations, by default that of the model's parameters. Layers that
+    are still on the CPU are tuned on the current GPU.
     """
-    layers, ms = _layers(model), paddle_ms() if m is None else list(m)
-    sizes = {(layer.in_features, layer.out_features) for layer in layers}
-    cache = api.tune(
-        [(tokens, k, n) for k, n in sizes for tokens in ms],
-        path=path,
-        op="gemm_dequant",
-        out_dtype=dtype or _activation_dtype(model),
-        constant_weights=True,
-    )
+    gemms, ms = _gemms(model), paddle_ms() if m is None else list(m)
+    for device in dict.fromkeys(gemm.device for gemm in gemms):
+        sizes = {(gemm.k, gemm.n) for gemm in gemms if gemm.device == device}
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            cache = api.tune(
+                [(tokens, k, n) for k, n in sizes for tokens in ms],
+                path=path,
+                op="gemm_dequant",
+                out_dtype=dtype or _activation_dtype(model),
+                constant_weights=True,
+            )
     caches.replace_rows({str(Path(path).absolute()): cache})
-    for layer in layers:
-        layer.cache = str(Path(path).absolute())
+    use_cache(model, path)
     return cache
 
 
 def warm_up(model: nn.Module, m: Iterable[int], *, dtype: Any = None) -> None:
     """Compile and load the kernels for these token counts now, and not at their first use."""
     dtype, ms = dtype or _activation_dtype(model), list(m)
-    kinds = {(each.weight.shape, each.weight.device, each.cache): each for each in _layers(model)}
-    for layer in kinds.values():
+    for gemm, run in _gemms(model).items():
         for tokens in ms:
-            layer(layer.weight.new_zeros((tokens, layer.in_features), dtype=dtype))
+            run(torch.zeros(tokens, gemm.k, dtype=dtype, device=gemm.device))

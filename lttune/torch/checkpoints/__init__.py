@@ -1,0 +1,1 @@
+"""Models in the compressed-tensors format, which transformers and vLLM read."""

@@ -1,0 +1,67 @@
+"""The plug-in by which `from_pretrained` reads int8 weights as they are.
+
+transformers builds the model without memory, lets this reshape its layers, and then finds, renames
+and places the tensors of every shard as it does for any model.
+"""
+
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from lttune.core.scheme import Scheme
+from lttune.torch.checkpoints.description import Description
+from lttune.torch.layers.replacing import matrix
+
+NAME = "lttune"
+# What `from_pretrained` raises for a file that is absent, cut short or not the model's.
+READING_ERRORS = (OSError, RuntimeError, SafetensorError, ValueError)
+
+
+@register_quantization_config(NAME)
+class Config(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, stored: dict[str, Any], quant_method: str = NAME) -> None:
+        self.stored, self.quant_method = stored, quant_method
+
+
+@register_quantizer(NAME)
+class Quantizer(HfQuantizer):  # type: ignore[misc]
+    requires_calibration = True
+    is_trainable = False
+
+    def is_serializable(self, *_: Any) -> bool:
+        return False
+
+    def param_needs_quantization(self, model: nn.Module, name: str, **_: Any) -> bool:
+        """True waives transformers' check of the shape: a scale may be [], [1], [N] or [N, 1]."""
+        return name.endswith((".weight_scale", ".input_scale", ".input_zero_point"))
+
+    def _process_model_before_weight_loading(self, model: nn.Module, **_: Any) -> None:
+        description = Description.read(self.quantization_config.stored)
+        self.schemes: dict[str, Scheme] = {}
+        self.shapes: dict[str, torch.Size] = {}
+        for name, module in model.named_modules():
+            if scheme := description.scheme_for(name, module):
+                self.schemes[name], self.shapes[name] = scheme, matrix(module).shape
+                _expect_int8(module, scheme)
+
+
+def _expect_int8(linear: nn.Module, scheme: Scheme) -> None:
+    """Each tensor is cast to the dtype of the parameter that waits for it."""
+    n, k = matrix(linear).shape
+    expected = {
+        "weight": (True, (n, k), torch.int8),
+        "weight_scale": (True, (n, 1), torch.float32),
+        "bias": (linear.bias is not None, (n,), torch.float32),
+        "input_scale": (scheme.static, (1,), torch.float32),
+        "input_zero_point": (scheme.static and scheme.asymmetric, (1,), torch.int32),
+        "rotation_block": (scheme.rotate, (1,), torch.int8),
+    }
+    for name, (is_stored, shape, dtype) in expected.items():
+        if is_stored:
+            empty = torch.empty(shape, dtype=dtype, device="meta")
+            linear.register_parameter(name, nn.Parameter(empty, requires_grad=False))

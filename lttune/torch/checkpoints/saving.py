@@ -1,0 +1,150 @@
+"""`lttune.torch.save`: a converted model as a compressed-tensors checkpoint."""
+
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lttune.core.scheme import Scheme
+from lttune.errors import ArgumentError, file_errors
+from lttune.torch.checkpoints import description, simulated
+from lttune.torch.layers.int8 import FilePath, Int8Linear, layers_of
+
+
+def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -> None:
+    """Write a converted transformers model in the format that `load`, transformers and vLLM read.
+
+    Other arguments, such as `max_shard_size`, go to transformers' `save_pretrained`. The format
+    has no words for `rotate` or for GPT-2's Conv1D; only `load` opens such a model.
+    """
+    if not _is_pretrained(model):
+        raise ArgumentError("save takes a transformers model; else use torch.save on a state_dict")
+    layers = layers_of(model)
+    if simulated.is_checkpoint(model):
+        raise ArgumentError("some layers are still compressed-tensors'; convert without skip")
+    state = _in_format(save_pretrained_arguments.pop("state_dict", None) or model.state_dict())
+    fields = _untied_head(model, layers) | {"quantization_config": _described(model, layers, state)}
+    with file_errors("write", folder), _configured(model.config, fields):
+        Path(folder).mkdir(parents=True, exist_ok=True)  # transformers only logs a failure.
+        type(model).save_pretrained(model, folder, state_dict=state, **save_pretrained_arguments)
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _in_format(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    state = dict(state)
+    for key, tensor in state.items():
+        if key.endswith(".weight_scale"):
+            # A channel of zeros has the scale 0, by which other readers would divide.
+            state[key] = tensor.where(tensor != 0, 1).reshape(-1, 1)
+        elif key.endswith(".input_zero_point"):
+            state[key] = tensor.to(torch.int8)
+    return state
+
+
+def _untied_head(model: nn.Module, layers: dict[str, Int8Linear]) -> dict[str, Any]:
+    """A reader would put the float embedding in the place of an int8 layer that was tied to it."""
+    ties = model.all_tied_weights_keys
+    broken = [key for tie in ties.items() for key in tie if key.rpartition(".")[0] in layers]
+    if broken and (len(ties) > 1 or not getattr(model.config, "tie_word_embeddings", False)):
+        raise ArgumentError(f"cannot save {broken[0]}, which is tied; leave its layer unconverted")
+    return {"tie_word_embeddings": False} if broken else {}
+
+
+def _described(
+    model: nn.Module, layers: dict[str, Int8Linear], state: dict[str, Tensor]
+) -> dict[str, Any]:
+    in_files = _as_in_files(model, state)
+    names: dict[Scheme, list[str]] = {}
+    for name, layer in layers.items():
+        names.setdefault(layer.scheme, []).append(name)
+    has_conv1d = any(layer.replaces and layer.replaces.transposed for layer in layers.values())
+    if len(names) == 1:
+        # vLLM's head is no Linear, so it must be named.
+        head = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
+        names = {scheme: ["Linear", *["Conv1D"] * has_conv1d, *head] for scheme in names}
+    return description.written(names, _ignored(model, in_files), has_conv1d)
+
+
+def _as_in_files(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers renames, splits or joins some models' weights as it writes them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    in_files: dict[str, Tensor] = revert_weight_conversion(
+        model, {key: tensor.to("meta") for key, tensor in state.items()}
+    )
+    for key, tensor in in_files.items():
+        scale = in_files.get(f"{key}_scale")
+        if (
+            tensor.dtype == torch.int8
+            and tensor.dim() > 1
+            and (scale is None or len(scale) != len(tensor))
+        ):
+            raise ArgumentError(f"transformers would write {key} without its scales; skip it")
+    return in_files
+
+
+def _ignored(model: nn.Module, in_files: dict[str, Tensor]) -> list[str]:
+    """All that a reader may take for a linear layer, under its name in the model and in the files.
+
+    vLLM builds routers and stacked experts from linear layers, though transformers does not.
+    """
+    ignored, embeddings = set(), set()
+    for name, module in model.named_modules(remove_duplicate=False):
+        ranks = {parameter.dim() for parameter in module.parameters(recurse=False)}
+        if isinstance(module, nn.Embedding):
+            embeddings.add(name)
+        elif 3 in ranks and "expert" in name:
+            ignored.add(rf"re:.*\.{re.escape(name.rpartition('.')[2])}\.\d+\.")
+        elif ranks & {2, 3}:
+            ignored.add(name)
+    patterns = [name.removeprefix("re:") for name in ignored if name.startswith("re:")]
+    for key, tensor in in_files.items():
+        name = key.removesuffix(".weight")
+        is_matrix = name != key and tensor.dim() == 2 and tensor.is_floating_point()
+        if is_matrix and name not in embeddings and not any(re.match(p, name) for p in patterns):
+            ignored.add(name)
+    return sorted(ignored - {""})
+
+
+@contextmanager
+def _configured(config: Any, fields: dict[str, Any]) -> Iterator[None]:
+    """Only while saving, since float models may share the config."""
+    before = {name: vars(config)[name] for name in fields if name in vars(config)}
+    vars(config).update(fields)
+    try:
+        yield
+    finally:
+        for name in fields:
+            del vars(config)[name]
+        vars(config).update(before)
+
+
+class _SavePretrained:
+    """A converted model's `save_pretrained`. A strong reference would make a cycle, and `del model`
+    would no longer free the GPU's memory."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+
+    def __call__(self, save_directory: FilePath, **arguments: Any) -> None:
+        save(self._model(), save_directory, **arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SavePretrained, (self._model(),)
+
+
+def redirect_save_pretrained(model: nn.Module) -> None:
+    """transformers' own would write int8 weights that `from_pretrained` takes for floats."""
+    for module in filter(_is_pretrained, model.modules()):
+        if any(isinstance(layer, Int8Linear) for layer in module.modules()):
+            module.save_pretrained = _SavePretrained(module)

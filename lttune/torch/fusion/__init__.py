@@ -1,0 +1,1 @@
+"""Joining sibling layers that read the same input into one GEMM."""

@@ -1,0 +1,70 @@
+"""Tiny transformers models with random weights, and real ones from the hub."""
+
+import pytest
+import torch
+
+from lttune.torch import Int8Linear
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = SIZES | {"intermediate_size": 88, "num_key_value_heads": 2, "pad_token_id": 0}
+SEQ2SEQ = {"vocab_size": 99, "d_model": 64, "decoder_start_token_id": 0}
+BART = {
+    f"{half}_{name}": size
+    for half in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 4, "ffn_dim": 96}.items()
+}
+T5 = SEQ2SEQ | {"d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4}
+FAMILIES = {
+    "BartForConditionalGeneration": SEQ2SEQ | BART,
+    "BertForMaskedLM": SIZES | {"intermediate_size": 96},
+    "BloomForCausalLM": SIZES,
+    "DistilBertForSequenceClassification": {"vocab_size": 99, "dim": 48, "hidden_dim": 96},
+    "FalconForCausalLM": SIZES,
+    "Gemma2ForCausalLM": LLAMA | {"head_dim": 16},
+    "GPT2LMHeadModel": SIZES,
+    "GPTJForCausalLM": SIZES | {"rotary_dim": 8},
+    "GPTNeoXForCausalLM": SIZES | {"intermediate_size": 96},
+    "LlamaForCausalLM": LLAMA,
+    "MambaForCausalLM": {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2},
+    "MixtralForCausalLM": LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 4},
+    "OPTForCausalLM": SIZES | {"ffn_dim": 96, "word_embed_proj_dim": 64},
+    "Phi3ForCausalLM": LLAMA,
+    "Qwen2ForCausalLM": LLAMA,
+    "Qwen3ForCausalLM": LLAMA | {"head_dim": 16},
+    "T5ForConditionalGeneration": T5 | {"feed_forward_proj": "gated-gelu"},
+}
+
+
+def tiny(family="LlamaForCausalLM", **changes):
+    """The same weights on each call. Biases start as zeros, which would hide their loss."""
+    torch.manual_seed(0)
+    kind = getattr(transformers, family)
+    model = kind(kind.config_class(**FAMILIES[family] | changes)).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    return model
+
+
+def from_hub(kind, name):
+    try:
+        model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+        return model, transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"cannot get {name}: {error}")
+
+
+def logits(model):
+    tokens = torch.arange(3, 27, device=model.device).view(2, 12)
+    extra = {"decoder_input_ids": tokens[:, :5]} if model.config.is_encoder_decoder else {}
+    return model(tokens, **extra).logits
+
+
+def error(found, expected):
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+def int8_names(model):
+    return [name for name, layer in model.named_modules() if isinstance(layer, Int8Linear)]
