@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lttune.torch import Int8Linear
+from lttune.torch import Int8Linear, convert
 
 transformers = pytest.importorskip("transformers")
 
@@ -35,6 +35,16 @@ FAMILIES = {
     "Qwen3ForCausalLM": LLAMA | {"head_dim": 16},
     "T5ForConditionalGeneration": T5 | {"feed_forward_proj": "gated-gelu"},
 }
+# The keywords of Int8Linear for each scheme.
+SCHEMES = {
+    "dynamic": {},
+    "asymmetric": {"asymmetric": True},
+    "per tensor": {"per_tensor": True},
+    "per tensor asymmetric": {"per_tensor": True, "asymmetric": True},
+    "static": {"input_scale": 0.035},
+    "static asymmetric": {"input_scale": 0.04, "input_zero_point": -9},
+    "rotated": {"rotate": True},
+}
 
 
 def tiny(family="LlamaForCausalLM", **changes):
@@ -45,6 +55,15 @@ def tiny(family="LlamaForCausalLM", **changes):
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             parameter.add_(0.02 * torch.randn_like(parameter))
+    return model
+
+
+def with_scheme(model, scheme):
+    convert(model, rotate=scheme == "rotated")
+    for name in int8_names(model):
+        old = model.get_submodule(name)
+        new = Int8Linear(old.weight, old.weight_scale, old.bias, **SCHEMES[scheme])
+        model.set_submodule(name, new)
     return model
 
 

@@ -49,7 +49,10 @@ def scheme_of(group: Any) -> Scheme:
 
 def _matches(target: str, name: str, module: nn.Module) -> bool:
     if target.startswith("re:"):
-        return re.match(target.removeprefix("re:"), name) is not None
+        try:
+            return re.match(target.removeprefix("re:"), name) is not None
+        except re.error as error:
+            raise FileError(f"{target!r} is not a regular expression: {error}") from None
     return target == name or any(target == base.__name__ for base in type(module).__mro__)
 
 
@@ -70,6 +73,8 @@ class Description:
         if not groups:
             raise FileError("its quantization_config has no config_groups")
         for group in groups:
+            if not isinstance(group.get("targets"), list):
+                raise FileError("each of its config_groups must list its targets")
             stored = {"format": group.get("format") or config.get("format", "dense")}
             _require("a checkpoint", stored, format=(FORMAT, "naive-quantized"))
         _require("a checkpoint", config, kv_cache_scheme=(None,), transform_config=(None, {}))

@@ -29,7 +29,9 @@ def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -
     if simulated.is_checkpoint(model):
         raise ArgumentError("some layers are still compressed-tensors'; convert without skip")
     state = _in_format(save_pretrained_arguments.pop("state_dict", None) or model.state_dict())
-    fields = _untied_head(model, layers) | {"quantization_config": _described(model, layers, state)}
+    is_renamed = save_pretrained_arguments.get("save_original_format", True)
+    described = _described(model, layers, _as_in_files(model, state) if is_renamed else state)
+    fields = _untied_head(model, layers) | {"quantization_config": described}
     with file_errors("write", folder), _configured(model.config, fields):
         Path(folder).mkdir(parents=True, exist_ok=True)  # transformers only logs a failure.
         type(model).save_pretrained(model, folder, state_dict=state, **save_pretrained_arguments)
@@ -61,9 +63,8 @@ def _untied_head(model: nn.Module, layers: dict[str, Int8Linear]) -> dict[str, A
 
 
 def _described(
-    model: nn.Module, layers: dict[str, Int8Linear], state: dict[str, Tensor]
+    model: nn.Module, layers: dict[str, Int8Linear], in_files: dict[str, Tensor]
 ) -> dict[str, Any]:
-    in_files = _as_in_files(model, state)
     names: dict[Scheme, list[str]] = {}
     for name, layer in layers.items():
         names.setdefault(layer.scheme, []).append(name)

@@ -56,10 +56,12 @@ class Join:
         self.slices = self.weight.is_cuda and not any(size % ROW_BYTES for size in self.sizes)
 
     def is_current(self, owner: nn.Module) -> bool:
-        """False once a sibling has been replaced, given other tensors, or hooked."""
+        """False once a sibling has been replaced, hooked, patched or given other tensors."""
         children = owner._modules
         for name, part, terms in self.parts:
             if children[name] is not part or part._forward_hooks or part._forward_pre_hooks:
+                return False
+            if "forward" in part.__dict__:
                 return False
             held = part._buffers
             for term, tensor in terms:

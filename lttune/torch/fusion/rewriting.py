@@ -13,11 +13,12 @@ the frame, and a compiler finds ordinary code.
 """
 
 import ast
+import gc
 import inspect
 import linecache
 from collections.abc import Iterator
 from functools import cache, update_wrapper
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from lttune.torch.fusion import siblings
@@ -34,6 +35,8 @@ def rewritten(forward: Any, children: tuple[Child, ...]) -> Rewritten | None:
     """None if there is nothing to join, or no source to show that there is."""
     if not inspect.isfunction(forward):
         return None
+    if hasattr(forward, "__wrapped__"):
+        return _rewrapped(forward, children)
     code = forward.__code__
     layers = [child for child in children if child.kind and child.name in code.co_names]
     if len(layers) < 2 or code.co_varnames[:1] != ("self",):
@@ -52,12 +55,23 @@ def rewritten(forward: Any, children: tuple[Child, ...]) -> Rewritten | None:
     groups = _join_calls(function, found, {c.name for c in children if c.is_activation})
     joined = _compiled(ast.fix_missing_locations(tree), code)
     assert joined
-    result = FunctionType(
-        joined, forward.__globals__, None, forward.__defaults__, forward.__closure__
-    )
-    result.__kwdefaults__ = forward.__kwdefaults__
-    update_wrapper(result, forward)
-    return Rewritten(result, groups)
+    return Rewritten(_copied(forward, joined, forward.__closure__), groups)
+
+
+def _rewrapped(wrapper: Any, children: tuple[Child, ...]) -> Rewritten | None:
+    """A decorator's wrapper holds its function in a closure. Give a copy the rewritten one."""
+    inner, cells = wrapper.__wrapped__, wrapper.__closure__ or ()
+    holders = [any(held is inner for held in gc.get_referents(cell)) for cell in cells]
+    if not any(holders) or not (found := rewritten(inner, children)):
+        return None
+    closure = (CellType(found.forward) if h else c for c, h in zip(cells, holders, strict=True))
+    return Rewritten(_copied(wrapper, wrapper.__code__, tuple(closure)), found.groups)
+
+
+def _copied(function: Any, code: CodeType, closure: tuple[CellType, ...] | None) -> Any:
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return update_wrapper(result, function)
 
 
 def _first_line(function: ast.FunctionDef) -> int:

@@ -44,9 +44,9 @@ def is_replaceable(module: nn.Module) -> bool:
     if not (is_conv1d(module) or isinstance(module, nn.Linear)):
         return False
     weight, is_dispatched = module.weight, hasattr(module, "_hf_hook")
-    if not weight.is_floating_point() or weight.element_size() == 1:
+    if type(weight) not in (Tensor, nn.Parameter):  # Lazy, sharded, or another library's.
         return False
-    if type(weight) not in (Tensor, nn.Parameter):  # Sharded, or quantised by another library.
+    if not weight.is_floating_point() or weight.element_size() == 1:
         return False
     if weight.is_meta if is_dispatched else "forward" in vars(module):  # Offloaded, or patched.
         return False
