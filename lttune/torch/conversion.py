@@ -15,6 +15,7 @@ from lttune.torch.layers import replacing, terms
 from lttune.torch.layers.int8 import FilePath, Int8Linear, use_cache
 
 _HEAD_NAMES = ("lm_head", "head", "output", "classifier")
+_TOO_LATE_TO_ROTATE = "rotate=True needs float weights, and this model's are quantised"
 _log = logging.getLogger("lttune")
 
 
@@ -43,10 +44,12 @@ def convert(
 
     if replacing.is_replaceable(model):
         return quantized(model)
+    if isinstance(model, nn.Linear) and simulated.is_checkpoint(model):
+        return convert(nn.Sequential(model), cache=cache, rotate=rotate)[0]
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     if simulated.is_checkpoint(model):
         if rotate:
-            raise ArgumentError("rotate=True needs float weights, and this model's are quantised")
+            raise ArgumentError(_TOO_LATE_TO_ROTATE)
         simulated.adopt(model, skipped)
         kept = set(_modules(model))
     else:
@@ -55,6 +58,9 @@ def convert(
         for name, module in _modules(model).items():
             if name not in kept and replacing.is_replaceable(module):
                 places.setdefault(id(module), []).append(name)
+        layers = (module for module in model.modules() if isinstance(module, Int8Linear))
+        if rotate and not places and not all(layer.rotate for layer in layers):
+            raise ArgumentError(_TOO_LATE_TO_ROTATE)
         # Only by name, so that each layer's old weights are freed before the next is made.
         for names in places.values():
             replacing.replace(model, names, quantized)

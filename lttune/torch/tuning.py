@@ -30,9 +30,9 @@ def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
     joined = {part: join for join in joins(model) for _, part, _ in join.parts}
     gemms: dict[_Gemm, Callable[[Tensor], Tensor]] = {}
     for layer in layers_of(model).values():
-        runner = joined.get(layer, layer)
-        n, k = runner.weight.shape
-        gemm = _Gemm(k, n, runner.weight.device, layer.scheme, runner.bias is not None, layer.cache)
+        runner, device = joined.get(layer, layer), layer.weight_scale.device
+        k, n = layer.in_features, runner.out_features
+        gemm = _Gemm(k, n, device, layer.scheme, runner.bias is not None, layer.cache)
         gemms[gemm] = runner.forward
     return gemms
 

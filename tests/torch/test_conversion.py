@@ -134,6 +134,18 @@ def test_a_family_stays_right_and_takes_float_weights_later(family, rotate):
     assert torch.equal(logits(converted), y)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_offloaded_layers_stay_and_the_others_keep_accelerates_hooks(tmp_path):
+    pytest.importorskip("accelerate")
+    tiny().save_pretrained(tmp_path)
+    parts = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+    places = dict.fromkeys(parts, "cpu") | {"model.layers.1": "disk"}
+    spread = transformers.LlamaForCausalLM.from_pretrained(tmp_path, device_map=places)
+    expected = convert(tiny(), skip=["layers.1"])
+    assert torch.equal(logits(convert(spread, fuse=True)), logits(expected))
+    assert hasattr(spread.model.layers[0].mlp.up_proj, "_hf_hook")
+
+
 def test_a_model_pickles_and_is_freed_without_the_garbage_collector():
     converted = convert(tiny(), fuse=True)
     assert torch.equal(logits(pickle.loads(pickle.dumps(converted))), logits(converted))

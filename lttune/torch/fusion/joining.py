@@ -29,6 +29,7 @@ class Join:
     def __init__(self, layers: dict[str, Int8Linear]) -> None:
         parts = list(layers.values())
         self.first, self.sizes = parts[0], [part.out_features for part in parts]
+        self.out_features = sum(self.sizes)
         self.weight = padded(torch.cat([part._buffers["weight"] for part in parts]))
         self.scale, self.bias, self.w_sums = (
             _concatenated(parts, name) for name in ("weight_scale", "bias", "w_sums")
@@ -45,10 +46,9 @@ class Join:
             held, rows = part._buffers, slice(start, start := start + part.out_features)
             held.update({n: whole[rows] for n, whole in wholes.items() if held[n] is not None})
             held.update({name: self.first._buffers[name] for name in _STATIC_TERMS})
-            part.joined_features = len(self.weight)
-        names = (*wholes, *_STATIC_TERMS) if self.input_scale is not None else tuple(wholes)
+            part.joined_features = self.out_features
         self.parts = [
-            (name, part, [(term, part._buffers[term]) for term in names])
+            (name, part, [(term, part._buffers[term]) for term in (*wholes, *_STATIC_TERMS)])
             for name, part in layers.items()
         ]
         # A slice may change the last bit of what reads it: other libraries' kernels choose their

@@ -57,11 +57,6 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             raise ArgumentError("input_zero_point needs input_scale; else pass asymmetric=True")
         if input_scale is not None and input_zero_point is None and asymmetric:
             raise ArgumentError("an asymmetric layer with input_scale needs input_zero_point")
-        asymmetric = asymmetric or input_zero_point is not None
-        if asymmetric and self.in_features > MAX_ZERO_POINT_K:
-            limit = f"K of at most {MAX_ZERO_POINT_K}, not {self.in_features}"
-            raise ArgumentError(f"asymmetric activations need {limit}, or int32 sums overflow")
-
         self.cache = cache and str(Path(cache).absolute())
         self.per_tensor, self.rotate = bool(per_tensor) and input_scale is None, bool(rotate)
         self._declare_buffers()
@@ -69,7 +64,7 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
         for name, value in zip(_TERMS, given, strict=True):
             setattr(self, name, value)
         if asymmetric:
-            self._buffers["w_sums"] = terms.row_sums(weight)
+            self._make_asymmetric()
         if rotate:  # Marks the state_dict, whose weights would be noise to any other layer.
             self._buffers["rotation_block"] = weight.new_full((1,), ROTATION_BLOCK)
 
@@ -78,6 +73,8 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
         cls, linear: nn.Linear, *, cache: FilePath | None = None, rotate: bool = False
     ) -> "Int8Linear":
         """Quantise each output channel symmetrically, on whichever device the layer is."""
+        if not linear.weight.is_floating_point():
+            raise ArgumentError(f"the layer's weight is {linear.weight.dtype}; call convert on it")
         return cls(*terms.quantized(linear.weight, rotate), linear.bias, cache=cache, rotate=rotate)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -128,8 +125,16 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             self._set_weight(value)
         elif name in _TERMS:
             self._buffers[name] = terms.checked(name, value, self._buffers["weight"])
+            if name == "input_zero_point" and value is not None:
+                self._make_asymmetric()
         else:
             super().__setattr__(name, value)
+
+    def _make_asymmetric(self) -> None:
+        if self.in_features > MAX_ZERO_POINT_K:
+            limit = f"K of at most {MAX_ZERO_POINT_K}, not {self.in_features}"
+            raise ArgumentError(f"asymmetric activations need {limit}, or int32 sums overflow")
+        self._buffers["w_sums"] = terms.row_sums(self._buffers["weight"])
 
     def _set_weight(self, weight: Tensor) -> None:
         held, shape = self._buffers, [self.out_features, self.in_features]

@@ -94,6 +94,16 @@ def _acts_as_linear(module: nn.Linear) -> bool:
     return is_alike and bool((y - expected).norm() <= 0.01 * expected.norm())
 
 
+def _float_dtype(model: nn.Module, name: str) -> torch.dtype:
+    """That of the layer's weight or, if a checkpoint made that int8, the one it would have had."""
+    linear = model.get_submodule(name)
+    if linear.weight.is_floating_point():
+        return linear.weight.dtype
+    dtype = getattr(getattr(model, "config", None), "dtype", None) or linear.weight_scale.dtype
+    overflows = set(name.split(".")) & set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    return torch.float32 if overflows and dtype == torch.float16 else dtype
+
+
 def replace(model: nn.Module, names: list[str], make: Callable[[nn.Module], Int8Linear]) -> None:
     """Put `make(layer)` under each name of one layer, with what else its model hung on it."""
     old = model.get_submodule(names[0])
@@ -101,8 +111,7 @@ def replace(model: nn.Module, names: list[str], make: Callable[[nn.Module], Int8
         layer = make(old)
     except ArgumentError as error:
         raise ArgumentError(f"{names[0]}: {error}") from None
-    dtype = old.weight.dtype if old.weight.is_floating_point() else model.dtype
-    layer.replaces = Replaced(names[0], dtype, is_conv1d(old))
+    layer.replaces = Replaced(names[0], _float_dtype(model, names[0]), is_conv1d(old))
     layer.train(old.training)
     for name, value in vars(old).items():
         is_setting = isinstance(value, int | float | str) and not hasattr(layer, name)

@@ -39,6 +39,14 @@ def test_convert_gives_the_same_layers_as_load(tmp_path, scheme, has_run):
     assert torch.equal(logits(model.float()), logits(load(tmp_path, dtype=torch.float32)))
 
 
+def test_one_layer_of_a_checkpoint_converts_alone(tmp_path):
+    stored = from_pretrained(publish(tmp_path)).model.layers[0].mlp.up_proj
+    with pytest.raises(lttune.Error, match="call convert"):
+        lttune.torch.Int8Linear.from_linear(stored)
+    expected = load(tmp_path).model.layers[0].mlp.up_proj.state_dict()
+    torch.testing.assert_close(convert(stored).state_dict(), expected, rtol=0, atol=0)
+
+
 def test_a_skipped_layer_goes_on_being_simulated(tmp_path):
     model = convert(from_pretrained(publish(tmp_path, "static")), skip=["mlp"])
     assert len(int8_names(model)) == 8
@@ -52,6 +60,8 @@ def test_convert_refuses_another_scheme_and_rotation_and_changes_nothing(tmp_pat
     with pytest.raises(lttune.Error, match="rotate=True needs float weights"):
         convert(model, rotate=True)
     assert not int8_names(model)
+    with pytest.raises(lttune.Error, match="rotate=True needs float weights"):
+        convert(load(publish(tmp_path / "int8")), skip="down_proj", rotate=True)
 
 
 def test_shards_load_with_no_float_copy_and_without_the_library(tmp_path, monkeypatch):

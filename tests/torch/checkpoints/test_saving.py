@@ -74,6 +74,12 @@ def test_float_experts_and_routers_are_ignored_under_the_names_that_vllm_asks_fo
     assert not any(match_name(name, target) for name in int8_names(model) for target in ignore)
 
 
+def test_transformers_reads_float_experts_in_its_own_layout(tmp_path):
+    model = convert(tiny("MixtralForCausalLM"))
+    save(model, tmp_path, save_original_format=False)
+    assert_reads_back(model, tmp_path)
+
+
 def test_int8_experts_are_refused_and_not_taken_for_floats(tmp_path):
     save(convert(tiny("MixtralForCausalLM")), tmp_path)
     tensors = safetensors.load((tmp_path / "model.safetensors").read_bytes())

@@ -139,6 +139,16 @@ def test_it_compiles_whole_with_a_static_cache_and_weights_that_graphs_need_not_
     assert graphs == [JOINED]
 
 
+def test_a_compiled_module_sees_a_siblings_new_weights():
+    mlp, x = convert(tiny(), fuse=True).model.layers[0].mlp, torch.randn(3, 64)
+    compiled = torch.compile(mlp, fullgraph=True, backend="aot_eager")
+    before = compiled(x)
+    assert torch.equal(before, mlp(x))
+    mlp.up_proj.weight = torch.randn(88, 64)
+    assert torch.equal(compiled(x), mlp(x))
+    assert not torch.equal(compiled(x), before)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_it_exports(strict):
     mlp, x = convert(tiny(), fuse=True).model.layers[0].mlp, torch.randn(2, 3, 64)

@@ -93,9 +93,11 @@ def test_pytorchs_encoder_leaves_its_float_fast_path(gemms):
     assert gemms == [(64, 128), (128, 64)]
 
 
-def test_t5_still_runs_its_overflowing_layer_in_float32():
+def test_t5_still_runs_its_overflowing_layer_in_float32(tmp_path):
     model = tiny("T5ForConditionalGeneration").half()
     feed_forward = model.encoder.block[0].layer[1].DenseReluDense
     feed_forward.wo.float().weight.mul_(1e5)
     expected = logits(model)
     assert error(logits(convert(model)), expected) < 0.05
+    model.save_pretrained(tmp_path)
+    assert error(logits(lttune.torch.load(tmp_path)), expected) < 0.05
