@@ -126,8 +126,8 @@ def test_a_family_stays_right_and_takes_float_weights_later(family, rotate):
     floats, converted = tiny(family), convert(tiny(family), rotate=rotate)
     y = logits(converted)
     assert 0 < error(y, logits(floats)) < 0.04
-    linears = nn.Linear, transformers.Conv1D
-    assert sum(isinstance(module, linears) for module in converted.modules()) == 1  # The head.
+    linears = [m for m in converted.modules() if isinstance(m, nn.Linear | transformers.Conv1D)]
+    assert sum("Router" not in type(module).__name__ for module in linears) == 1  # The head.
     for name in int8_names(converted):
         converted.get_submodule(name).weight.zero_()
     converted.load_state_dict(floats.state_dict())

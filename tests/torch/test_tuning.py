@@ -2,6 +2,7 @@ import pytest
 from torch import nn
 
 import lttune
+from lttune.cache.lookup import Cache
 from lttune.runtime import explaining
 from lttune.torch import convert, tune, warm_up
 from lttune.tuning import api
@@ -19,7 +20,7 @@ def test_tune_warm_up_and_explain_see_the_joined_shapes(monkeypatch, tmp_path, g
     attention = model.model.layers[0].self_attn
     assert attention.k_proj.explain(3) == (3, 64, 128)
 
-    monkeypatch.setattr(api, "tune", lambda shapes, **_: tuned.extend(shapes))
+    monkeypatch.setattr(api, "tune", lambda shapes, **_: tuned.extend(shapes) or Cache([]))
     tune(model, tmp_path / "cache.csv", m=[3])
     assert sorted(tuned) == [(3, k, n) for k, n in JOINED]
     assert attention.k_proj.cache == str(tmp_path / "cache.csv")

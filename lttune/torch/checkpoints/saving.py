@@ -21,7 +21,7 @@ def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -
     """Write a converted transformers model in the format that `load`, transformers and vLLM read.
 
     Other arguments, such as `max_shard_size`, go to transformers' `save_pretrained`. The format
-    has no words for `rotate` or for GPT-2's Conv1D; only `load` opens such a model.
+    cannot describe `rotate`, GPT-2's Conv1D or Llama 4's experts: only `load` opens those.
     """
     if not _is_pretrained(model):
         raise ArgumentError("save takes a transformers model; else use torch.save on a state_dict")
@@ -73,7 +73,10 @@ def _described(
         # vLLM's head is no Linear, so it must be named.
         head = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
         names = {scheme: ["Linear", *["Conv1D"] * has_conv1d, *head] for scheme in names}
-    return description.written(names, _ignored(model, in_files), has_conv1d)
+    # In a compressed-tensors checkpoint, transformers looks for these experts as separate layers,
+    # and makes do with random ones.
+    has_llama4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
+    return description.written(names, _ignored(model, in_files), has_conv1d or has_llama4)
 
 
 def _as_in_files(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -66,6 +66,8 @@ def forget_quantizer(model: nn.Module) -> None:
     for module in model.modules():
         if hook := vars(module).pop("ct_decompress_hook", None):
             hook.remove()
+        if hasattr(getattr(module, "config", None), "_is_quantized"):
+            vars(module.config).pop("_is_quantized", None)
         if vars(module).pop("hf_quantizer", None):
             del module.quantization_method, module.is_quantized
             for config in module.config, module.config.get_text_config():

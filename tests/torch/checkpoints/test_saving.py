@@ -11,6 +11,7 @@ from tests.torch.models import FAMILIES, SCHEMES, error, int8_names, logits, tin
 
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.filterwarnings("ignore:only", "ignore:the model reads")
+OURS_ONLY = "GPT2LMHeadModel", "Llama4ForCausalLM"
 
 
 def assert_reads_back(model, folder):
@@ -22,7 +23,7 @@ def described(folder):
     return json.loads((folder / "config.json").read_bytes())["quantization_config"]
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES} - {"GPT2LMHeadModel", "MixtralForCausalLM"}))
+@pytest.mark.parametrize("family", sorted({*FAMILIES} - {*OURS_ONLY, "MixtralForCausalLM"}))
 def test_a_family_reads_back_here_and_in_transformers(tmp_path, family):
     model = convert(tiny(family))
     save(model, tmp_path)
@@ -52,7 +53,7 @@ def test_the_tensors_are_those_of_the_library(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "rotate"), [("LlamaForCausalLM", True), ("GPT2LMHeadModel", False)]
+    ("family", "rotate"), [("LlamaForCausalLM", True), *((family, False) for family in OURS_ONLY)]
 )
 def test_others_refuse_what_the_format_cannot_say(tmp_path, family, rotate):
     model = convert(tiny(family), rotate=rotate)
