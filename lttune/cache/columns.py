@@ -1,5 +1,6 @@
 """The cache's columns: how an entry becomes cells, and cells an entry."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -8,7 +9,7 @@ from operator import itemgetter
 from typing import TypeVar
 
 from lttune.cache.entry import Entry, Origin, Role, Settings, Source
-from lttune.core.plan import KernelPlan, LtPlan, Plan
+from lttune.core.plan import KernelPlan, LtPlan, Plan, RawAlgorithm
 from lttune.core.problem import Problem
 from lttune.core.table import real_number, unescaped, whole_number
 
@@ -55,6 +56,23 @@ def timestamp(moment: datetime) -> str:
     return in_utc.replace(tzinfo=None).isoformat(timespec="microseconds") + "Z"
 
 
+def _raw_text(raw: RawAlgorithm) -> str:
+    """It stands in `params`, which a cuBLASLt row has no other use for.
+
+    An older lttune then drops it with the row. A column of its own would be taken for a user's
+    note, and be carried over to the next plan.
+    """
+    return f"cudart={raw.cudart} words={':'.join(f'{word:x}' for word in raw.words)}"
+
+
+def _raw(cell: str) -> RawAlgorithm | None:
+    """Other text there was always ignored."""
+    pattern = r"cudart=([0-9]{1,9})\s+words=((?:[0-9a-f]{1,16}:){7}[0-9a-f]{1,16})"
+    if not (match := re.fullmatch(pattern, cell.strip().lower())):
+        return None
+    return RawAlgorithm(int(match[1]), tuple(int(word, 16) for word in match[2].split(":")))
+
+
 def to_cells(entry: Entry) -> dict[str, Cell]:
     """Every column's value, in the file's order; None where it does not apply."""
     problem, plan, origin = entry.problem, entry.plan, entry.origin
@@ -67,6 +85,7 @@ def to_cells(entry: Entry) -> dict[str, Cell]:
     cells.update(defaultTime=entry.default_time_ms, noise=entry.noise)
     if isinstance(plan, LtPlan):
         cells.update({column: getattr(plan, field) for column, field in LT_COLUMNS.items()})
+        cells["params"] = entry.raw and _raw_text(entry.raw)
     else:
         cells.update(kernel=plan.kernel, params=plan.params_text)
     if settings := origin.settings:
@@ -168,6 +187,7 @@ def entry_parser(
     plan_of, origin_of, operation_of = cache(_plan), cache(_origin), cache(_operation)
     m_of, k_of, n_of = (cache(partial(_counted, column, lowest=1, bits=31)) for column in "MKN")
     workspace_of, noise_of, text_of = cache(_workspace), cache(_noise), cache(_text)
+    raw_of, params_at = cache(_raw), positions.get("params", -1)
 
     def parse(row: Sequence[str]) -> Entry:
         origin, role = origin_of(origin_cells(row))
@@ -185,6 +205,7 @@ def entry_parser(
             noise_of(noise),
             text_of(checked_for),
             tuple([(name, unescaped(row[at])) for name, at in extra.items()]) if extra else (),
+            raw_of(row[params_at]),
         )
 
     return parse

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from lttune.core.plan import Plan
+from lttune.core.plan import Plan, RawAlgorithm
 from lttune.core.problem import Problem
 
 DEFAULT_WORKSPACE_BYTES = 32 * 2**20
@@ -66,6 +66,7 @@ class Entry(NamedTuple):
     noise: float | None = None  # The samples' robust standard deviation over their median.
     checked_for: str = ""  # The other shapes on which the plan is known to be valid.
     extra: tuple[tuple[str, str], ...] = ()  # Cells of columns that we do not know.
+    raw: RawAlgorithm | None = None  # The plan, where Paddle may run it.
 
     @property
     def m(self) -> int:

@@ -1,5 +1,6 @@
 """Writing the file that Paddle's runtime reads: twelve numbers a row, and nothing else."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -14,22 +15,40 @@ from lttune.errors import FileError
 
 # A row loses when the default beats it by more than a race's noise.
 _LOSING_SPEEDUP = 0.99
+_NO_CLUSTERS = (
+    "Paddle's twelve columns cannot hold a cluster shape, which the fastest algorithms use from "
+    "Hopper on; its raw cache can (`lttune export --format paddle-raw`)."
+)
 
 
 def can_express(plan: Plan) -> bool:
     return isinstance(plan, LtPlan) and not plan.cluster_shape and not plan.inner_shape
 
 
-def paddle_rows(
+def tuned_rows(
     entries: Iterable[Entry], gpu: str | None = None, cublaslt: str | None = None
 ) -> list[Entry]:
-    """The rows for one machine's Paddle file, in the order that its reader needs."""
+    """One machine's rows that Paddle's file can hold."""
     rows = [
         entry
         for entry in entries
         if entry.role is Role.PADDLE and entry.problem.dtype == "int8" and can_express(entry.plan)
     ]
     return newest(on_machine(rows, gpu, cublaslt))
+
+
+def paddle_rows(
+    entries: Iterable[Entry], gpu: str | None = None, cublaslt: str | None = None
+) -> list[Entry]:
+    """The rows for one machine's Paddle file: of each bucket, the one with the largest M.
+
+    Rows that came from such a file all stay, as nobody checked that one can serve for the others.
+    """
+    kept = {}
+    for row in sorted(tuned_rows(entries, gpu, cublaslt), key=lambda row: row.m):
+        is_imported = row.origin.source is Source.IMPORTED
+        kept[row.k, row.n, is_imported, row.m if is_imported else buckets.bucket(row.m)] = row
+    return list(kept.values())
 
 
 def rows_at(path: Path) -> list[Entry]:
@@ -54,7 +73,13 @@ def write_paddle(rows: Sequence[Entry], path: Path) -> None:
     replace_file(path, csv_text([cells[name] for name in PADDLE_COLUMNS] for cells in ascending))
 
 
-def losses(rows: Sequence[Entry]) -> list[str]:
+def gain(rows: Sequence[Entry]) -> float | None:
+    """The rows' speed-up at their own M, over what Paddle runs with no file: a geomean."""
+    speedups = [row.speedup for row in rows if row.speedup]
+    return statistics.geometric_mean(speedups) if speedups else None
+
+
+def losses(rows: Sequence[Entry], cause: str = _NO_CLUSTERS) -> list[str]:
     slowdowns = {
         row.problem: 1 / row.speedup
         for row in rows
@@ -65,8 +90,7 @@ def losses(rows: Sequence[Entry]) -> list[str]:
     worst = max(slowdowns, key=slowdowns.__getitem__)
     return [
         f"{len(slowdowns)} of {len(rows)} Paddle rows are slower than cuBLASLt's untuned choice, "
-        f"at worst {slowdowns[worst]:.2f} times ({worst}). Paddle's twelve columns cannot hold a "
-        "cluster shape, which the fastest algorithms use from Hopper on."
+        f"at worst {slowdowns[worst]:.2f} times ({worst}). {cause}"
     ]
 
 
@@ -80,7 +104,7 @@ def _unchecked(rows: Sequence[Entry]) -> list[str]:
         f"{len(risky)} of {len(rows)} rows were never checked against all the shapes that share "
         f"their bucket in Paddle, which throws if one does not fit: the row for {first} must also "
         f"serve {needed[first.shape]}. To check them, run "
-        "`lttune tune --shapes CACHE -o CACHE --paddle FILE` on the GPU."
+        "`lttune tune --shapes CACHE -o CACHE --op gemm --paddle FILE` on the GPU."
     ]
 
 

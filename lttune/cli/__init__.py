@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lttune.cli import capture, inspect, results, tune
+from lttune.cli import capture, export, inspect, results, tune
 from lttune.cli.output import warn
 from lttune.errors import ArgumentError, CacheWarning, Error
 
@@ -29,7 +29,7 @@ class _Program(click.Group):
     cls=_Program,
     commands=[
         *(tune.tune, tune.shapes, capture.capture),
-        *(inspect.lookup, inspect.show, inspect.export, inspect.doctor, inspect.include_dir),
+        *(inspect.lookup, inspect.show, export.export, inspect.doctor, inspect.include_dir),
         *(results.verify, results.report, results.diff, results.merge),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -1,16 +1,12 @@
-"""The commands that tune nothing: `lookup`, `show`, `export`, `include-dir` and `doctor`."""
+"""The commands that tune nothing: `lookup`, `show`, `include-dir` and `doctor`."""
 
 import json
-from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
-from lttune.cache import paddle
 from lttune.cache.columns import to_cells
-from lttune.cache.entry import Entry
 from lttune.cache.lookup import filtered, load
-from lttune.cli.output import note, print_results, printable, rows_option, warn
+from lttune.cli.output import note, print_results, printable, rows_option
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import data_folder
 from lttune.cuda.diagnosis import diagnose
@@ -18,8 +14,8 @@ from lttune.ops import GEMM, NAMES
 
 _OPS = click.Choice([*NAMES, USER_KERNEL])
 _cache_argument = click.argument("file")
-_gpu_option = click.option("--gpu", help="Only rows whose GPU has this in its name.")
-_version_option = click.option(
+gpu_option = click.option("--gpu", help="Only rows whose GPU has this in its name.")
+version_option = click.option(
     "--cublaslt", metavar="VERSION", help="Only rows of this cuBLASLt version."
 )
 
@@ -33,8 +29,8 @@ _version_option = click.option(
 @click.option("--dtype", default="int8", show_default=True, help="The inputs' dtype.")
 @click.option("--out-dtype", help="Only rows with this output dtype.")
 @click.option("--variant", help="Only rows of this variant, such as bias.")
-@_gpu_option
-@_version_option
+@gpu_option
+@version_option
 @click.option(
     "--json", "as_json", is_flag=True, help="Print the row, under the cache's column names."
 )
@@ -58,8 +54,8 @@ def lookup(
 @click.command()
 @_cache_argument
 @click.option("--op", type=_OPS, help="Only rows of this operation.")
-@_gpu_option
-@_version_option
+@gpu_option
+@version_option
 @rows_option
 def show(file: str, op: str | None, gpu: str | None, cublaslt: str | None, rows: bool) -> None:
     """Sum up a cache, ours or Paddle's. Try: lttune show h100-llama-3.1-8b"""
@@ -68,33 +64,6 @@ def show(file: str, op: str | None, gpu: str | None, cublaslt: str | None, rows:
     if not entries:
         note(f"{file} has no rows{' that pass the filters' if op or gpu or cublaslt else ''}")
     print_results(entries, cache, file, rows)
-
-
-def write_paddle_file(rows: Sequence[Entry], path: Path) -> None:
-    paddle.write_paddle(rows, path)
-    note(
-        f"Wrote {len(rows)} rows to {path}. Before running Paddle, delete its "
-        "./cublaslt_algo_caches_from_paddle, which would override them"
-    )
-    for caution in paddle.cautions(rows):
-        warn(caution)
-
-
-@click.command()
-@_cache_argument
-@click.option(
-    "--format",
-    type=click.Choice(["paddle"]),
-    default="paddle",
-    expose_value=False,
-    help="Twelve columns for Paddle's runtime.",
-)
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True)
-@_gpu_option
-@_version_option
-def export(file: str, output: Path, gpu: str | None, cublaslt: str | None) -> None:
-    """Write one machine's rows for another runtime. Needs no GPU."""
-    write_paddle_file(paddle.paddle_rows(load(file), gpu, cublaslt), output)
 
 
 @click.command("include-dir")

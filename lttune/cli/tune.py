@@ -13,7 +13,7 @@ from lttune.cache import paddle
 from lttune.cache.entry import Settings
 from lttune.cache.writing import csv_text
 from lttune.cli import values
-from lttune.cli.inspect import write_paddle_file
+from lttune.cli.export import write_paddle_file
 from lttune.cli.output import note, print_results, progress, rows_option
 from lttune.cli.paths import FILE
 from lttune.core.dtypes import DEQUANT_DTYPES

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from operator import attrgetter
+from typing import NamedTuple
 
 from lttune.core.cublaslt_names import CLUSTER_SHAPES, INNER_SHAPES, STAGES, TILES
 
@@ -108,9 +109,17 @@ class KernelPlan:
 Plan = LtPlan | KernelPlan
 
 
+class RawAlgorithm(NamedTuple):
+    """A cublasLtMatmulAlgo_t as it lies in memory. Only the library can make one, on a GPU."""
+
+    cudart: int  # The CUDA runtime that the library was built with, which Paddle checks.
+    words: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Fit:
     """What a plan takes on a call that it can run."""
 
     workspace_bytes: int = 0
     waves: float = 0.0  # Blocks over the most that the GPU holds at once; 0 if unknown.
+    raw: RawAlgorithm | None = None  # Given only by a backend that has the library at hand.

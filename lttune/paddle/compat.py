@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lttune.cache import paddle
+from lttune.cache import buckets, paddle
 from lttune.cache.entry import Settings
 from lttune.cache.lookup import load
 from lttune.core.problem import Problem, Shape, checked_size
@@ -83,10 +83,13 @@ def parse_arguments(*args: Any, **kwargs: Any) -> _Job:
 
 def search(shapes: list[Shape], path: Path, options: Options) -> dict[tuple[int, int, int], float]:
     earlier = paddle.rows_at(path)
-    found = paddle.paddle_rows(run_sweep(shapes, None, options, [row.problem for row in earlier]))
-    retuned = {row.problem for row in found}
-    paddle.write_paddle([*found, *(row for row in earlier if row.problem not in retuned)], path)
-    for caution in paddle.losses(found):
+    found = paddle.tuned_rows(run_sweep(shapes, None, options, [row.problem for row in earlier]))
+    written = paddle.paddle_rows(found)
+    # An earlier row below a new one in its bucket would be taken first, and fix the whole bucket.
+    new_m = {(row.k, row.n, buckets.bucket(row.m)): row.m for row in written}
+    others = [row for row in earlier if row.m > new_m.get((row.k, row.n, buckets.bucket(row.m)), 0)]
+    paddle.write_paddle([*written, *others], path)
+    for caution in paddle.losses(written):
         warnings.warn(caution, CacheWarning, stacklevel=3)
     return {(row.m, row.k, row.n): row.time_ms for row in found}
 
@@ -115,8 +118,8 @@ def tune_cublaslt_gemm(*args: Any, **kwargs: Any) -> dict[tuple[int, int, int], 
         tune_cublaslt_gemm(K, N, M_start, M_end, dtype, is_test, is_read_from_file, path)
 
     K and N are paired by position; M runs over Paddle's grid. `is_test` searches, and replaces
-    these shapes' rows in `path`. `is_read_from_file` runs the stored algorithms and prints their
-    times. Returns milliseconds by (m, k, n).
+    these shapes' rows in `path` by one for each of Paddle's buckets. `is_read_from_file` runs
+    the stored algorithms and prints their times. Returns milliseconds by (m, k, n).
     """
     shapes, path, is_test = parse_arguments(*args, **kwargs)
     return (

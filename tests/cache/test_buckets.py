@@ -15,7 +15,8 @@ def test_bucket(size, top):
     "expected",
     [
         {100: (1, ANY_M)},
-        {1: (1, 32), 32: (1, 32), 48: (33, 64), 200: (33, 256), 256: (129, ANY_M)},
+        {1: (1, 32), 32: (1, 32), 48: (33, 64), 200: (33, ANY_M), 256: (33, ANY_M)},
+        {64: (1, 64), 96: (65, 128), 128: (65, 128), 256: (129, ANY_M)},
         {64: (1, 64), 2 * ANY_M: (65, 2 * ANY_M)},
     ],
 )
@@ -34,15 +35,22 @@ def test_layers_of_one_bucket_reach_each_other():
     ("checked_for", "expected"),
     [
         (str(Reach(33, 64, LAYER)), True),
-        ("M=1..128 500x600 512x1024", True),
-        ("M=34..64 512x1024", False),
-        ("M=33..63 512x1024", False),
-        ("M=33..64 512x10240", False),
+        ("M=1..128 500x600 512x1024 workspace=4MiB", True),
+        ("M=1..128 512x1024", False),  # Checked within 32 MiB, by an older lttune.
+        ("M=34..64 512x1024 workspace=4MiB", False),
+        ("M=33..63 512x1024 workspace=4MiB", False),
+        ("M=33..64 512x10240 workspace=4MiB", False),
         ("", False),
     ],
 )
 def test_is_within(checked_for, expected):
     assert Reach(33, 64, LAYER).is_within(checked_for) is expected
+
+
+def test_a_reach_falls_into_buckets():
+    ends = [(part.low_m, part.high_m) for part in Reach(1, 256, LAYER).buckets()]
+    assert ends == [(1, 32), (33, 64), (65, 128), (129, 256)]
+    assert Reach(65, 128, LAYER).buckets() == [Reach(65, 128, LAYER)]
 
 
 def test_probes_cover_a_short_range_whole():

@@ -8,7 +8,7 @@ import lttune
 from lttune.cache.buckets import reaches
 from lttune.cache.entry import Role, Source
 from lttune.cache.lookup import Cache
-from lttune.cache.paddle import cautions, paddle_rows, write_paddle
+from lttune.cache.paddle import cautions, gain, paddle_rows, write_paddle
 from lttune.core.plan import KernelPlan, LtPlan
 from lttune.errors import ArgumentError, FileError
 from tests.cache.samples import A100, FORMAT_1, H100, LATE, PADDLE_TEXT, entry
@@ -18,7 +18,8 @@ LAYERS = (512, 1024), (500, 600), (64, 64)
 
 
 def row(*sizes, **fields):
-    return entry(*sizes, **{"role": Role.PADDLE, "checked_for": "M=1..1048576 512x1024"} | fields)
+    checked_for = "M=1..1048576 512x1024 workspace=4MiB"
+    return entry(*sizes, **{"role": Role.PADDLE, "checked_for": checked_for} | fields)
 
 
 def random_rows(seed):
@@ -34,8 +35,8 @@ def random_rows(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_paddle_picks_the_row_that_we_do(path, seed):
-    rows = random_rows(seed)
-    write_paddle(paddle_rows(rows), path)
+    rows = paddle_rows(random_rows(seed))
+    write_paddle(rows, path)
     reader, cache = PaddleReader(path), Cache(rows)
     for layer in LAYERS:
         for m in range(1, 260):
@@ -45,7 +46,7 @@ def test_paddle_picks_the_row_that_we_do(path, seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_paddle_runs_no_row_outside_its_reach(path, seed):
     rows = random_rows(seed)
-    write_paddle(rows, path)
+    write_paddle(paddle_rows(rows), path)
     reader, by_shape = PaddleReader(path), reaches(r.problem.shape for r in rows)
     reach_of = {r.plan: by_shape[r.problem.shape] for r in rows}
     for layer in LAYERS:
@@ -55,10 +56,22 @@ def test_paddle_runs_no_row_outside_its_reach(path, seed):
                 assert layer in reach.layers
 
 
+def test_a_bucket_gets_the_row_of_its_largest_m_alone():
+    rows = [row(m) for m in (16, 1, 32, 48, 100, 96)]
+    assert [kept.m for kept in paddle_rows(rows)] == [32, 48, 100]
+
+
+def test_the_gain_counts_only_the_rows_that_paddle_runs():
+    rows = [row(1, default_time_ms=0.09), row(32, default_time_ms=0.01)]
+    assert gain(paddle_rows([*rows, row(64, default_time_ms=0.04)])) == pytest.approx(2)
+    assert gain([row(1)]) is None
+
+
 def test_paddles_own_file_comes_back_unchanged(path):
-    path.write_text(PADDLE_TEXT)
+    text = PADDLE_TEXT.replace("\n64,", "\n2,")  # Both rows are now in one bucket.
+    path.write_text(text)
     write_paddle(paddle_rows(lttune.load(path)), path)
-    assert path.read_bytes() == PADDLE_TEXT.encode()
+    assert path.read_bytes() == text.encode()
 
 
 def test_only_the_newest_int8_rows_that_twelve_columns_hold_are_taken():

@@ -98,7 +98,9 @@ def test_export(run):
     )
     assert result.stdout == ""
     assert "cublaslt_algo_caches_from_paddle" in result.stderr
-    assert "Warning" not in result.stderr
+    assert "1.057x as fast as Paddle does with no file" in result.stderr
+    # That release checked its rows within 32 MiB.
+    assert "must also serve M=1..32 1024x2048 workspace=4MiB" in result.stderr
 
 
 def test_export_repairs_a_spreadsheets_copy_and_warns_of_unchecked_rows(run):

@@ -1,6 +1,7 @@
-"""A strict model of how Paddle's runtime reads and uses its file."""
+"""A strict model of how Paddle's runtime reads and uses its two files."""
 
 import re
+from ctypes import c_int64
 
 from lttune.core.plan import LtPlan
 
@@ -42,3 +43,25 @@ class PaddleReader:
                     *(tuned_m for tuned_m, _ in rows if low <= tuned_m <= top),
                 }:
                     yield self.row_for(first_m, other_k, other_n)
+
+
+class RawReader:
+    """Of ./cublaslt_algo_caches_from_paddle. `algos` maps each key to an algorithm's words."""
+
+    def __init__(self, path, cudart):
+        version, *numbers = map(int, path.read_bytes().split())
+        assert version == cudart, "Paddle would ignore the file"
+        self.algos = {}
+        for at in range(0, len(numbers), 9):
+            key, *words = numbers[at : at + 9]
+            fits = len(words) == 8 and all(0 <= word < 2**64 for word in words)
+            assert fits and -(2**63) <= key < 2**63, "Paddle would misread the line"
+            self.algos[key] = tuple(words)
+
+    def words_for(self, m, k, n):
+        """None where Paddle would turn to its other file, or start a search."""
+        m, k, n = map(bucket, (m, k, n))
+        seed = 0
+        for v in (1, 0, 1, 3, 1, k, n, k, 0, 3, 1, k, m, k, 0, *(10, 1, n, m, n, 0) * 2):
+            seed = c_int64(seed ^ (v + 0x9E3779B9 + (seed << 6) + (seed >> 2))).value
+        return self.algos.get(seed)

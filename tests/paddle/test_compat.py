@@ -48,7 +48,7 @@ def record(tmp_path, monkeypatch):
 def test_both_forms_tune_paddles_grid_of_m_for_each_pair(args, kwargs, ms):
     times = lttune.tune_cublaslt_gemm(*args, **kwargs)
     assert times == {(m, *layer): 0.008 for m in ms for layer in LAYERS}
-    assert PaddleReader(PATH).layers == {layer: [(m, FAST) for m in ms] for layer in LAYERS}
+    assert PaddleReader(PATH).layers == {layer: [(ms[-1], FAST)] for layer in LAYERS}
 
 
 def test_a_second_search_replaces_its_own_rows_and_keeps_the_rest(record):
@@ -56,9 +56,12 @@ def test_a_second_search_replaces_its_own_rows_and_keeps_the_rest(record):
     record({DEFAULT: 10, FAST: 8, FASTEST: 6})
     lttune.tune_cublaslt_gemm(512, 256, 2, 3, *SEARCH)
     assert PaddleReader(PATH).layers == {
-        (512, 256): [(1, FAST), (2, FASTEST), (3, FASTEST)],
-        (2048, 1024): [(1, FAST), (2, FAST)],
+        (512, 256): [(3, FASTEST)],
+        (2048, 1024): [(2, FAST)],
     }
+    record({DEFAULT: 10, FAST: 8})
+    lttune.tune_cublaslt_gemm(1, 512, 256, *SEARCH)
+    assert PaddleReader(PATH).layers[512, 256] == [(1, FAST), (3, FASTEST)]
 
 
 def test_reading_times_the_stored_plan_or_else_the_default(record, capsys):
@@ -76,8 +79,16 @@ def test_reading_times_the_stored_plan_or_else_the_default(record, capsys):
 def test_rows_that_lose_to_the_default_are_reported(record):
     clustered = DEFAULT.changed({"cluster_shape": 3})
     record({clustered: 10, FAST: 12}, default=clustered)
-    with pytest.warns(CacheWarning, match="2 of 2 Paddle rows are slower .* 1.20 times"):
+    with pytest.warns(CacheWarning, match="1 of 1 Paddle rows are slower .* 1.20 times"):
         lttune.tune_cublaslt_gemm(2, 512, 256, *SEARCH)
+
+
+def test_the_gain_is_over_the_first_pick_that_fits_paddles_workspace(record):
+    rows = [trial(DEFAULT, 5, (1, 512, 256), workspace=2**23)]
+    rows += [trial(FAST, 12, (1, 512, 256), heuristicRank=1), trial(FASTEST, 8, (1, 512, 256))]
+    cache = lttune.tune([(1, 512, 256)], op="gemm", replay=write_trials(Path("own.csv"), rows))
+    found = {row.role: (row.plan, row.speedup, bool(row.checked_for)) for row in cache}
+    assert found == {"best": (DEFAULT, 1, False), "paddle": (FASTEST, 1.5, True)}
 
 
 @pytest.mark.parametrize("mode", [SEARCH, READ])

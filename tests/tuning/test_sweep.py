@@ -163,13 +163,13 @@ def test_paddle_gets_the_best_plan_without_a_cluster_and_a_warning_if_it_loses(t
     ("limit", "best", "for_paddle"),
     [
         ("0", DEFAULT, DEFAULT),
-        ("1023B", DEFAULT, DEFAULT),
-        ("1KiB", FAST, FAST),
-        ("64MiB", FASTEST, FAST),  # Paddle has 32 MiB, whatever ours is.
+        ("255B", DEFAULT, DEFAULT),
+        ("256B", FAST, FAST),
+        ("64MiB", FASTEST, FAST),  # Paddle has 4 MiB, whatever ours is.
     ],
 )
 def test_the_workspace_limit_picks_the_winner(tune, limit, best, for_paddle):
-    rows = [trial(DEFAULT, 10), trial(FAST, 8, workspace=1024), trial(FASTEST, 6, workspace=2**26)]
+    rows = [trial(DEFAULT, 10), trial(FAST, 8, workspace=256), trial(FASTEST, 6, workspace=2**26)]
     tune("--workspace", limit, replay=write_trials(Path("trials.csv"), rows))
     found = {entry.role: entry.plan for entry in lttune.load(CACHE)}
     assert found == {Role.BEST: best, Role.PADDLE: for_paddle}

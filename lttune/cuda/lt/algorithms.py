@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from lttune.core.dtypes import FP8
-from lttune.core.plan import LtPlan
+from lttune.core.plan import LtPlan, RawAlgorithm
 from lttune.cuda.driver import Gpu
 from lttune.cuda.lt import cublaslt
 from lttune.cuda.lt.cublaslt import Algo, Capability, ComputeType, Config, DataType, Reduction
@@ -131,6 +131,13 @@ def to_algo(gpu: Gpu, plan: LtPlan, types: Types = INT8) -> Algo | None:
             if not cublaslt.attempt("cublasLtMatmulAlgoConfigSetAttribute", *arguments, about=plan):
                 return None
     return algo
+
+
+@lru_cache(maxsize=2**10)
+def to_raw(gpu: Gpu, plan: LtPlan, types: Types = INT8) -> RawAlgorithm | None:
+    algo = to_algo(gpu, plan, types)
+    cudart = cublaslt.library().cublasLtGetCudartVersion()
+    return None if algo is None else RawAlgorithm(cudart, tuple(algo.data))
 
 
 @cache

@@ -55,4 +55,4 @@ class Backend(Protocol):
     def open(self, problem: Problem) -> AbstractContextManager[Track]: ...
 
     def fit(self, problem: Problem, plan: Plan) -> Fit | None:
-        """What a plan would take on a problem that is not being tuned."""
+        """What a plan would take on a problem, which need not be the one that is being tuned."""

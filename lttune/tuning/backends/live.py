@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lttune.cache.entry import Origin, Settings, Source
-from lttune.core.plan import Fit, Plan
+from lttune.core.plan import Fit, LtPlan, Plan
 from lttune.core.problem import Problem
 from lttune.core.space import Space
 from lttune.cuda import driver
 from lttune.cuda.checking.timer import Burst, Recording, Timer
 from lttune.cuda.checking.workbench import Workbench
+from lttune.cuda.lt.algorithms import Types, to_raw
 from lttune.cuda.machine import machine_of
 from lttune.errors import CudaError
 from lttune.ops import operation_of
@@ -90,4 +91,8 @@ class LiveBackend:
 
     def fit(self, problem: Problem, plan: Plan) -> Fit | None:
         operation = operation_of(problem)
-        return operation.fit(self._machine, operation.tuned_call(problem), plan)
+        fit = operation.fit(self._machine, operation.tuned_call(problem), plan)
+        if fit is None or not isinstance(plan, LtPlan):
+            return fit
+        raw = to_raw(self.gpu, plan, Types(problem.dtype, problem.out_dtype))
+        return Fit(fit.workspace_bytes, fit.waves, raw)

@@ -14,6 +14,7 @@ from lttune.cache.columns import timestamp
 from lttune.cache.entry import Entry
 from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem
+from lttune.core.space import Space
 from lttune.errors import CacheWarning, TuningError
 from lttune.ops.operation import Goal
 from lttune.tuning.backends.backend import Backend, Failure
@@ -43,6 +44,15 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _baseline(goal: Goal, space: Space, screening: Screening) -> Plan:
+    """What the goal's reader runs untuned: the first hint that fits in the workspace it has."""
+    for plan in space.hints if goal.probe_workspace_bytes else ():
+        fit = space.fit(plan)
+        if fit and fit.workspace_bytes <= goal.probe_workspace_bytes and plan in screening.times:
+            return plan
+    return screening.default
+
+
 class Tuned(NamedTuple):
     entries: list[Entry]  # One for each goal that some plan meets. The first goal always is.
     lesson: Lesson
@@ -55,16 +65,24 @@ class Tuner:
     def __init__(self, backend: Backend, exhaustive: bool, experience: Experience) -> None:
         self._backend, self._exhaustive, self._experience = backend, exhaustive, experience
 
+    def _fits_probes(self, goal: Goal, probes: Sequence[Problem], plan: Plan) -> bool:
+        fits = (self._backend.fit(probe, plan) for probe in probes)
+        return all(fit and fit.workspace_bytes <= goal.probe_workspace_bytes for fit in fits)
+
     def _admission(self, goal: Goal) -> Callable[[Plan], bool]:
         probes = goal.probes()
+        return cache(lambda plan: goal.can_express(plan) and self._fits_probes(goal, probes, plan))
 
-        @cache
-        def admits(plan: Plan) -> bool:
-            fits = (self._backend.fit(probe, plan) for probe in probes)
-            limit = goal.probe_workspace_bytes
-            return goal.can_express(plan) and all(f and f.workspace_bytes <= limit for f in fits)
+    def _with_reach(self, entry: Entry, goals: Sequence[Goal]) -> Entry:
+        """Note for which other problems a winner is valid, and keep its raw form for their reader.
 
-        return admits
+        In that form the reader can take even a winner that its own columns cannot express.
+        """
+        for goal in goals:
+            if goal.checked_for and self._fits_probes(goal, goal.probes(), entry.plan):
+                fit = self._backend.fit(entry.problem, entry.plan) or Fit()
+                return entry._replace(checked_for=goal.checked_for, raw=fit.raw)
+        return entry
 
     def tune(self, problem: Problem, goals: Sequence[Goal], known: Sequence[Plan] = ()) -> Tuned:
         """`known` are plans to try besides those that experience suggests."""
@@ -97,20 +115,22 @@ class Tuner:
             ]
             heat = races.heat(list(dict.fromkeys(itertools.chain(*fields))))
             fields = [heat.ranked(field) for field in fields]
-            finalists = [default] if is_right(default) else []
+            baselines = [_baseline(goal, track.space, screening) for goal in goals]
+            finalists = list(filter(is_right, dict.fromkeys([default, *baselines])))
             for place, (field, admits) in enumerate(zip(fields, admissions, strict=True)):
                 in_order = itertools.chain(field, screening.ranked(admits))
                 finalists += itertools.islice(filter(is_right, in_order), _FINAL_SIZE[place > 0])
             if not finalists:
                 raise TuningError(f"no plan gives the right result on {problem}")
-            final = races.final(finalists, default)
+            final = races.final([*finalists, *baselines], default)
 
             entries = []
-            for goal, admits in zip(goals, admissions, strict=True):
+            for goal, admits, baseline in zip(goals, admissions, baselines, strict=True):
                 if eligible := list(filter(admits, finalists)):
-                    winner = final.winner(eligible, default, goal.min_gain)
+                    winner = final.winner(eligible, baseline, goal.min_gain)
                     fit = track.space.fit(winner) or Fit()
-                    entries.append(self._entry(problem, goal, winner, fit, final, default))
+                    entry = self._entry(problem, goal, winner, fit, final, baseline)
+                    entries.append(self._with_reach(entry, goals))
         leaders = [[entry.plan, *field] for entry, field in zip(entries, fields, strict=False)]
         raced = {plan: statistics.median(ms) for plan, ms in (heat.times | final.times).items()}
         lesson, results = Lesson(problem, leaders, search.losses()), screening.times | raced
@@ -132,5 +152,4 @@ class Tuner:
             timestamp(datetime.now(UTC)),
             _rounded(default_time_ms),
             round(race.noise(final.times[plan]), 4),
-            goal.checked_for,
         )
