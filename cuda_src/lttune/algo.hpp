@@ -9,6 +9,7 @@
 #include <string>
 
 #include "cache.hpp"
+#include "numbers.hpp"
 #include "selection.hpp"
 
 namespace lttune {
@@ -43,32 +44,20 @@ bool set_attribute(cublasLtMatmulAlgo_t& algo, cublasLtMatmulAlgoConfigAttribute
 }
 
 inline bool configure(cublasLtMatmulAlgo_t& algo, const LtPlan& plan) {
-  return set_attribute(algo, CUBLASLT_ALGO_CONFIG_TILE_ID, plan.tile) &&
-         set_attribute(algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, plan.split_k) &&
-         set_attribute(algo, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, plan.reduction) &&
-         set_attribute(algo, CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING, plan.swizzle) &&
-         set_attribute(algo, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, plan.custom_option) &&
-         set_attribute(algo, CUBLASLT_ALGO_CONFIG_STAGES_ID, plan.stages) &&
-         set_attribute(algo, CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, plan.inner_shape) &&
-         set_attribute(algo, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, plan.cluster_shape);
+  return set_attributes(plan, [&](Config attribute, auto value) {
+    return set_attribute(algo, static_cast<cublasLtMatmulAlgoConfigAttributes_t>(attribute), value);
+  });
 }
 
 inline cudaDataType_t data_type(const std::string& dtype) {
-  if (dtype == "int8") return CUDA_R_8I;
-  if (dtype == "int32") return CUDA_R_32I;
-  if (dtype == "bfloat16") return CUDA_R_16BF;
-  if (dtype == "float16") return CUDA_R_16F;
-  if (dtype == "float32") return CUDA_R_32F;
-  if (dtype == "float8_e4m3fn") return CUDA_R_8F_E4M3;
+  for (const auto& known : kDtypes) {
+    if (known.name == dtype) return static_cast<cudaDataType_t>(known.type);
+  }
   throw Error("no GEMM is tuned for the dtype " + dtype);
 }
 
 // Asked of the library itself, which may be another release than the header.
-inline std::string cublaslt_version() {
-  const std::size_t number = cublasLtGetVersion();
-  return std::to_string(number / 10000) + "." + std::to_string(number / 100 % 100) + "." +
-         std::to_string(number % 100);
-}
+inline std::string cublaslt_version() { return version_text(cublasLtGetVersion()); }
 
 inline std::string current_gpu() {
   int device = 0;

@@ -1,0 +1,1 @@
+"""`lttune run`: tuned algorithms for a program that cannot be changed."""
