@@ -2,8 +2,8 @@
 
 import click
 
-from lttune.cli.inspect import cache_path
 from lttune.cli.output import note
+from lttune.core.resources import cache_path
 from lttune.preload.library import library_path
 
 

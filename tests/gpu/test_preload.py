@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import lttune
 from lttune.core.call import Call
+from lttune.core.plan import LtPlan
 from lttune.cuda.machine import machine_of
 from lttune.ops.dense import lt_plans
 from lttune.preload.library import library_path
@@ -21,6 +23,7 @@ from tests.preload.counting import counts_in
 # As in unchanged.py and unchanged.cpp.
 SHAPE, SPLIT_SHAPE = (64, 1024, 2048), (64, 8192, 256)
 SPLIT_K, IN_INT32 = 4, 2
+SPLITTABLE = LtPlan(21, tile=15, stages=24)  # On an H100, should no pick of the heuristic be.
 # Each section of unchanged.py, and what must become of its calls.
 EXPECTED = {
     "first_call_in_a_capture": {"swapped": 40},
@@ -44,9 +47,7 @@ def has_row_scales(gpu):
 def needing_workspace(gpu, row):
     """The row, with some plan that cannot run unless it is lent workspace."""
     machine, call = machine_of(gpu), Call.dense(row.problem)
-    for pick in lt_plans.heuristic(machine, call, 0, 8) + lt_plans.heuristic(
-        machine, call, 2**25, 8
-    ):
+    for pick in *lt_plans.heuristic(machine, call, 0, 8), SPLITTABLE:
         plan = pick.changed({"split_k": SPLIT_K, "reduction": IN_INT32})
         if (fit := lt_plans.fit(machine, call, plan)) and fit.workspace_bytes:
             return row._replace(plan=plan, workspace_bytes=fit.workspace_bytes, tuned_at=LATE)
@@ -103,6 +104,6 @@ def test_pytorch_exits_cleanly_before_the_report(pytorch):
 
 def test_a_cpp_program_across_a_reset_of_the_device(prepared):
     done = lttune_run(*prepared)
-    assert (done.returncode, counts_in(done.stderr)) == (0, {"swapped": 2}), (
-        f"{done.stderr}Without lttune: {subprocess.run(prepared[1], capture_output=True, timeout=20)}"
-    )
+    alone = partial(subprocess.run, prepared[1], capture_output=True, timeout=20)
+    outcome = done.returncode, counts_in(done.stderr)
+    assert outcome == (0, {"swapped": 2}), f"{done.stderr}Without lttune: {alone()}"
