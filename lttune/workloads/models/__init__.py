@@ -6,7 +6,7 @@ from pathlib import Path
 from lttune.core.problem import checked_size
 from lttune.core.resources import data_folder
 from lttune.errors import ArgumentError, FileError, file_errors
-from lttune.workloads.families import Attention, Config, Family, LatentAttention, identify
+from lttune.workloads.models.families import Attention, Config, Family, LatentAttention, identify
 
 # Far above any config, so that a file of weights is refused without being read whole.
 MAX_CONFIG_BYTES = 2**24
