@@ -5,18 +5,24 @@ import gzip
 import itertools
 import math
 import re
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
+from typing import TypeVar
 
-from lttune.errors import FileError, file_errors
+from lttune.errors import CacheWarning, FileError, file_errors
 
 DELIMITERS = ",;\t|"
 # How many lines of titles and blanks may stand above a table.
 MAX_PREAMBLE_LINES = 50
 MAX_LINE_CHARS = 2**16
+# A warning names this many bad rows, and counts the rest.
+MAX_NAMED_ROWS = 5
+
+_Read = TypeVar("_Read")
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,3})?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,' \u00a0\u202f]\d{3})+")
@@ -108,7 +114,9 @@ class Table:
             raise ValueError(f"the header has the column {column} twice")
         return found[0] if found else None
 
-    def rows(self, *, starts_with_text: bool = False) -> Iterator[list[str]]:
+    def rows(
+        self, *, starts_with_text: bool = False, any_width: bool = False
+    ) -> Iterator[list[str]]:
         """The rows below the first, without blank ones, comments and repeats of the first.
 
         If the first column holds free text, a full row that starts with # is no comment.
@@ -126,13 +134,44 @@ class Table:
                     continue
                 if is_comment(row[0]) and not (starts_with_text and len(row) >= width):
                     self.remarks.append(self._last_line.strip())
-                elif any(row[width:]):
-                    raise ValueError(f"the row has {len(row)} cells, but the table {width} columns")
                 else:
-                    yield row[:width]
+                    yield row if any_width else self._fitted(row)
         except csv.Error as error:
             start = self._skipped_lines + lines_done + 1
             raise ValueError(f"{error}; check the quotes on line {start}") from None
+
+    def _fitted(self, row: list[str]) -> list[str]:
+        if any(row[(width := len(self.first_row)) :]):
+            raise ValueError(f"the row has {len(row)} cells, but the table {width} columns")
+        return row[:width]
+
+    def good_rows(
+        self, read: Callable[[list[str]], _Read | None], path: Path, *, has_header: bool
+    ) -> Iterator[_Read]:
+        """What `read` makes of each row. It returns None for a row to pass over.
+
+        A row for which it raises ValueError is left out, and named in one warning at the end.
+        If no row is good, that is an error.
+        """
+        rows = self.rows(any_width=True)
+        good, bad, named = 0, 0, list[str]()
+        for row in rows if has_header else itertools.chain([self.first_row], rows):
+            try:
+                result = read(self._fitted(row) if has_header else row)
+            except ValueError as error:
+                bad += 1
+                if bad <= MAX_NAMED_ROWS:
+                    named.append(f"line {self.line}: {error}")
+                continue
+            if result is not None:
+                good += 1
+                yield result
+        if bad:
+            causes = "\n  ".join(named + [f"and {bad - len(named)} more"] * (bad > len(named)))
+            if not good:
+                raise FileError(f"{path}, {causes}")
+            message = f"{path}: left out {bad} of {good + bad} rows:\n  {causes}"
+            warnings.warn(message, CacheWarning, stacklevel=2)
 
 
 @contextmanager

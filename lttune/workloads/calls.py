@@ -36,6 +36,7 @@ class Call:
     is_batched: bool = False
     is_padded: bool = False
     extras: tuple[str, ...] = ()  # All that it does beyond the product, such as "bias".
+    hides_beta: bool = False  # The record cannot say whether it adds to its output.
     count: int = 1
 
     @property
@@ -84,7 +85,7 @@ def tunable_shapes(calls: Iterable[Call | Unreadable], source: Path | str) -> Co
     """Each shape's calls, in order of first use. Warns of the other calls, counted by reason."""
     shapes: Counter[Shape] = Counter()
     left_out: Counter[str] = Counter()
-    total = 0
+    total = hiding_beta = 0
     for call in calls:
         total += call.count
         if isinstance(call, Unreadable):
@@ -93,6 +94,7 @@ def tunable_shapes(calls: Iterable[Call | Unreadable], source: Path | str) -> Co
             left_out[reason] += call.count
         else:
             shapes[call.shape] += call.count
+            hiding_beta += call.count * call.hides_beta
             if len(shapes) > MAX_SHAPES:
                 raise FileError(f"{source} has over {MAX_SHAPES} shapes, which is the limit")
     counts = ", ".join(f"{count} with {reason}" for reason, count in left_out.most_common())
@@ -106,6 +108,12 @@ def tunable_shapes(calls: Iterable[Call | Unreadable], source: Path | str) -> Co
         message = (
             f"{source}: left out {left_out.total()} of {total} calls, "
             f"which cannot be tuned as they ran: {counts}"
+        )
+        warnings.warn(message, CacheWarning, stacklevel=3)
+    if hiding_beta:
+        message = (
+            f"{source}: the log does not show beta for {hiding_beta} of {total} calls; "
+            "they are tuned as plain products, with beta = 0"
         )
         warnings.warn(message, CacheWarning, stacklevel=3)
     return shapes

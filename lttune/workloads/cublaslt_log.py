@@ -106,7 +106,9 @@ def _call(a_text: str, b_text: str, c_text: str, d_text: str, settings: str, bet
     extras = [extra for field in operation.items() if (extra := _extra(*field))]
     if "bias" in extras and (bias_type := operation.get("biasDataType", d["type"])) != d["type"]:
         extras[extras.index("bias")] = f"a {_DTYPES.get(bias_type, bias_type)} bias"
-    adds_c = beta.strip("-0.(,)") != ""
+    # The library prints "?" for a value that it does not read, such as one on the device.
+    hides_beta = beta == "?"
+    adds_c = not hides_beta and beta.strip("-0.(,)") != ""
     a_dtype, b_dtype, d_dtype = (_DTYPES.get(x["type"], x["type"]) for x in (a, b, d))
     return Call(
         m,
@@ -118,6 +120,7 @@ def _call(a_text: str, b_text: str, c_text: str, d_text: str, settings: str, bet
         is_batched=any(int(x.get("batchCount", 1)) != 1 or "batchMode" in x for x in (a, b, d)),
         is_padded=any(int(x["ld"]) != int(x["rows"]) for x in (a, b, d)),
         extras=(*extras, "nonzero beta") if adds_c else tuple(extras),
+        hides_beta=hides_beta,
     )
 
 
@@ -128,6 +131,9 @@ def _sizes(matrix: dict[str, str], transpose: str) -> tuple[int, int]:
 
 def _extra(name: str, value: str) -> str | None:
     if name in _NO_EXTRA or (name == "computeType" and value in _USUAL_COMPUTE_TYPES):
+        return None
+    # Alpha and beta on the device are still two numbers. The other modes make vectors of them.
+    if name == "pointerMode" and value.endswith("DEVICE"):
         return None
     if name == "epilogue":
         return value.removeprefix("EPILOGUE_").lower()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from lttune.core.table import Table, is_comment
 from lttune.workloads.calls import ROW_SCALES, Call, input_dtype
@@ -34,17 +35,15 @@ def is_tunableop_row(cells: Sequence[str]) -> bool:
     return bool(has_operator) or any(_SIGNATURE.fullmatch(cell.lower()) for cell in cells[:2])
 
 
-def tunableop_calls(table: Table) -> list[Call]:
+def tunableop_calls(table: Table, path: Path) -> list[Call]:
     """TunableOp lists a call once however often it ran, so repeats come from joining files."""
-    calls = {_call(table.first_row): None}
-    for row in table.rows():
-        if row[0].lower() != "validator":
-            calls[_call(row)] = None
-    return list(calls)
+    return list(dict.fromkeys(table.good_rows(_call, path, has_header=False)))
 
 
-def _call(row: Sequence[str]) -> Call:
+def _call(row: Sequence[str]) -> Call | None:
     name, signature, *_ = *row, ""
+    if name.lower() == "validator":
+        return None
     operator, fields = _OPERATOR.fullmatch(name.lower()), _SIGNATURE.fullmatch(signature.lower())
     if not operator or not fields:
         raise ValueError(

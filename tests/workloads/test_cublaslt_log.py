@@ -77,6 +77,7 @@ def test_a_call_counts_once_and_keeps_its_dtype(log):
         (trace(settings=" epilogue=EPILOGUE_RELU"), "relu"),
         (trace(settings=" aScalePointer=0x50 future=[x=1]"), "aScale and future="),
         (trace().replace("beta=0", "beta=0.5"), "nonzero beta"),
+        (trace(settings=" pointerMode=POINTER_MODE_DEVICE_VECTOR"), "pointerMode"),
         (trace(k=2**17), "sizes outside the limits"),
         (trace(m=0), "sizes outside the limits"),
         (trace()[:200], "a damaged line"),
@@ -89,6 +90,13 @@ def test_other_calls_are_counted_by_reason(log, line, reason):
         assert read_shapes(log(line + trace(m=5) + line)) == [Shape(5, 64, 32)]
     with pytest.raises(FileError, match=f"no call that can be tuned as it ran: 1 with {reason}"):
         read_shapes(log(line))
+
+
+@pytest.mark.parametrize("settings", ["", " pointerMode=POINTER_MODE_DEVICE"])
+def test_a_beta_that_the_log_hides_is_taken_for_zero_with_a_warning(log, settings):
+    path = log(trace(settings=settings).replace("beta=0", "beta=?") + trace(m=5))
+    with pytest.warns(CacheWarning, match="does not show beta for 1 of 2 calls"):
+        assert read_shapes(path) == [Shape(8, 64, 32), Shape(5, 64, 32)]
 
 
 def test_a_log_of_level_one_names_the_level_to_use(log):

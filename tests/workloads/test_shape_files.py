@@ -5,20 +5,12 @@ import pytest
 
 from lttune.core.problem import Shape
 from lttune.errors import CacheWarning, FileError
+from lttune.workloads import grids
 from lttune.workloads.grids import paddle_ms
 from lttune.workloads.shape_files import read_shapes
 from tests.cache.samples import FORMAT_1
 
 PADDLE_REST = ",21,0,0,15,2,1,24,0,0.01\n"
-
-
-@pytest.fixture
-def read(tmp_path):
-    def shapes(text, ms=None):
-        (tmp_path / "shapes.csv").write_text(text, encoding="utf-8")
-        return read_shapes(tmp_path / "shapes.csv", ms)
-
-    return shapes
 
 
 @pytest.mark.parametrize(
@@ -69,14 +61,14 @@ def test_a_cache_is_a_shapes_file():
         ("M,K,N\n", "a header but no shapes"),
         ("M,K,N\n1,64\n", "line 2: N is empty"),
         ("M,K,N\n0,64,32\n", "line 2: M must be from 1"),
-        ("M,K,N\n#DIV/0!,64,32\n1,64,32\n", "line 2: M is '#DIV/0!'"),
+        ("M,K,N\n#DIV/0!,64,32\n", "line 2: M is '#DIV/0!'"),
         ("K,N\n131072,32\n", "line 2: K = 131072 could overflow"),
         ("K;N\n4.096;32\n", "line 2: K is '4.096': .* digit separators"),
         ("K,N,dtype\n64,32,int4\n", "line 2: dtype must be .* not 'int4'"),
         ("K,N,dtype,variant\n64,32,fp16,relu\n", "line 2: variant must be"),
         ("K,N,dtype,outDtype\n64,32,fp16,bf16\n", "line 2: the output's dtype must be"),
-        (f"8,64,32{PADDLE_REST}1,16,4", "line 2: Paddle's cache has 12 cells a row, not 3"),
-        (f"8,x,32{PADDLE_REST}1,16,48{PADDLE_REST}", "line 1: K is 'x'"),
+        ('M,K,N\n1,64,32\n"2,64,32\n3,64,32\n', "check the quotes on line 3"),
+        ("M,K,N,out_dtype,outDtype\n1,64,32\n", "the column outDtype twice"),
         ("1,64,32,5\n", "line 1: .* needs a header row"),
         ("GemmTunableOp_Half_TN,tn_32_8\n", "line 1: .* is not a TunableOp row"),
     ],
@@ -84,6 +76,34 @@ def test_a_cache_is_a_shapes_file():
 def test_a_bad_file_gets_a_message_with_the_cause(read, text, message):
     with pytest.raises(FileError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("M,K,N,splitK,us\n8,64,32,0,9.1\n16,262144,8,4,88.0\n", "line 3: K = 262144 could"),
+        ("M,K,N\n#DIV/0!,64,32\n8,64,32\n", "line 2: M is '#DIV/0!'"),
+        ("M,K,N\n1,4,096,32\n8,64,32\n", "line 2: the row has 4 cells"),
+        ("M,K,N,dtype\n1,16,48,int4\n8,64,32,int8\n", "line 2: dtype must be"),
+        (f"8,64,32{PADDLE_REST}1,16,4", "line 2: Paddle's cache has 12 cells a row, not 3"),
+        (f"1,16,48,21,0\n8,64,32{PADDLE_REST}", "line 1: Paddle's cache has 12 cells"),
+        (f"1,x,32{PADDLE_REST}8,64,32{PADDLE_REST}", "line 1: K is 'x'"),
+    ],
+)
+def test_a_bad_row_is_named_and_costs_no_other(read, text, cause):
+    with pytest.warns(CacheWarning, match=f"left out 1 of 2 rows:\n  {cause}"):
+        assert read(text) == [Shape(8, 64, 32)]
+
+
+def test_of_many_bad_rows_the_first_few_are_named(read):
+    with pytest.warns(CacheWarning, match="(?s)100 of 101 rows.*line 7: [^\n]*\n  and 95 more$"):
+        assert read("M,K,N\n8,64,32\n" + "0,1,1\n" * 100) == [Shape(8, 64, 32)]
+
+
+def test_too_many_shapes_cost_the_file(read, monkeypatch):
+    monkeypatch.setattr(grids, "MAX_SHAPES", 1)
+    with pytest.raises(FileError, match=r"line 3: .* the limit"):
+        read("M,K,N\n8,64,32\n9,64,32\n")
 
 
 @pytest.mark.parametrize("heading", ["outDtype", "Out Dtype", "out_dtype", "OUT-DTYPE"])

@@ -1,10 +1,11 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from lttune.core.problem import Shape
 from lttune.core.table import Table
-from lttune.errors import FileError
+from lttune.errors import CacheWarning
 from lttune.workloads.calls import Call
 from lttune.workloads.shape_files import read_shapes
 from lttune.workloads.tunableop import tunableop_calls
@@ -33,7 +34,7 @@ BIASED = "GemmAndBiasTunableOp_Half_TN,tn_48_1_16_ld_16_16_48"
 )
 def test_a_row_becomes_a_call_with_m_and_n_swapped(row, changes):
     expected = replace(Call(8, 64, 32, "float16", "float16"), **changes)
-    assert tunableop_calls(Table([row], ",", [])) == [expected]
+    assert tunableop_calls(Table([row], ",", []), Path("untuned.csv")) == [expected]
 
 
 def test_calls_become_shapes_with_their_bias(tmp_path):
@@ -51,10 +52,9 @@ def test_calls_become_shapes_with_their_bias(tmp_path):
 def test_a_damaged_first_row_is_no_title(tmp_path, above, row):
     path = tmp_path / "untuned.csv"
     path.write_text(f"{above}{row}\n{BIASED}\n")
-    with pytest.raises(FileError) as raised:
-        read_shapes(path)
-    line = 2 if above else 1
-    assert str(raised.value).startswith(f"{path}, line {line}: {row!r} is not a TunableOp row")
+    with pytest.warns(CacheWarning, match="left out 1 of 2 rows") as warned:
+        assert read_shapes(path) == [Shape(1, 16, 48, *HALF, "bias")]
+    assert f"line {2 if above else 1}: {row!r} is not a TunableOp row" in str(warned[0].message)
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
