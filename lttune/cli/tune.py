@@ -54,13 +54,17 @@ def _workload(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option(
         "--model",
-        metavar="PRESET_OR_CONFIG",
-        help=f"A Hugging Face config.json, its folder, or one of {', '.join(preset_names())}.",
+        metavar="MODEL",
+        help="A Hugging Face config.json, a model's folder, its name on the hub (owner/model), "
+        f"or one of {', '.join(preset_names())}.",
     )
     @click.option(
         "--tp", type=click.IntRange(1), metavar="N", help="The model's tensor parallelism."
     )
     @click.option("--lm-head", is_flag=True, help="Include the model's output head.")
+    @click.option(
+        "--separate", is_flag=True, help="Keep q, k, v, gate and up apart, as transformers does."
+    )
     @click.option(
         "--dtype",
         type=values.dtype,

@@ -29,14 +29,15 @@ class Request:
     scales: str = "tensor"
     groups: int | None = None
     experts: int | None = None
+    separate: bool = False
 
     def __post_init__(self) -> None:
         if bool(self.ks) != bool(self.ns):
             raise ArgumentError("--k and --n go together")
         if sum(source is not None for source in (self.ks, self.shapes_file, self.model)) > 1:
             raise ArgumentError("give only one of --k with --n, --shapes and --model")
-        if self.model is None and (self.tp or self.lm_head):
-            raise ArgumentError("--tp and --lm-head need --model")
+        if self.model is None and (self.tp or self.lm_head or self.separate):
+            raise ArgumentError("--tp, --lm-head and --separate need --model")
 
     def shapes(self, default: list[Shape] | None = None) -> list[Shape]:
         """The shapes asked for. If no layer is named, those of `default`."""
@@ -46,7 +47,8 @@ class Request:
             return read_shapes(self.shapes_file, self.ms, self.dtype, variant)
         form = checked_form(self.dtype or "int8", "", variant)
         if self.model is not None:
-            return grid(ms, model_layers(self.model, self.tp or 1, self.lm_head), *form)
+            layers = model_layers(self.model, self.tp or 1, self.lm_head, self.separate)
+            return grid(ms, layers, *form)
         if self.ks and self.ns:
             return grid(ms, itertools.product(self.ks, self.ns), *form)
         default = default or grid(DEFAULT_MS, DEFAULT_LAYERS, *form)

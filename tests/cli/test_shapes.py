@@ -15,6 +15,12 @@ def test_a_split_model_with_its_head(run):
     assert rows == [f"1,{layer},int8" for layer in layers]
 
 
+def test_separate_keeps_siblings_apart(run):
+    rows = run("shapes --model llama-3.1-8b --separate --m 1").stdout.split()[1:]
+    layers = "4096,4096", "4096,1024", "4096,14336", "14336,4096"
+    assert rows == [f"1,{layer},int8" for layer in layers]
+
+
 def test_the_output_is_a_shapes_file(run):
     printed = run("shapes --model qwen2-7b").stdout
     Path("shapes.csv").write_text(printed)

@@ -33,6 +33,7 @@ def test_a_callers_default_gives_the_layers():
         ({"ks": [8]}, "go together"),
         ({"ks": [8], "ns": [8], "model": "qwen2-7b"}, "only one of"),
         ({"tp": 2}, "need --model"),
+        ({"separate": True}, "need --model"),
         ({"lm_head": True}, "need --model"),
     ],
 )

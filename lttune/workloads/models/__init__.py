@@ -1,125 +1,167 @@
-"""The linear layers of a model, from a preset or a config.json, on one of several GPUs."""
+"""The linear layers of a model, on one of several GPUs.
 
-import json
-from pathlib import Path
+A `Source` finds the model's files. One of three readers lists its layers, as a `Model`: the table
+of families, transformers, or the safetensors headers. Then all are filtered, split and fused alike.
+"""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from lttune.core.problem import checked_size
-from lttune.core.resources import data_folder
-from lttune.errors import ArgumentError, FileError, file_errors
-from lttune.workloads.models.families import Attention, Config, Family, LatentAttention, identify
+from lttune.errors import ArgumentError, CacheWarning, FileError, SetupError
+from lttune.workloads.models import names
+from lttune.workloads.models.building import BuildError, built_model
+from lttune.workloads.models.config import MissingFieldError
+from lttune.workloads.models.families import is_covered, is_family
+from lttune.workloads.models.family_layers import family_model
+from lttune.workloads.models.headers import header_model
+from lttune.workloads.models.ignoring import SECTIONS, Ignored
+from lttune.workloads.models.layer import Layer, Model, check_tp
+from lttune.workloads.models.sources import Source, locate, preset_names
 
-# Far above any config, so that a file of weights is refused without being read whole.
-MAX_CONFIG_BYTES = 2**24
+__all__ = ["model_layers", "preset_names"]
 
-Layers = list[tuple[int, int]]
-
-
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in data_folder("shapes").glob("*.json"))
+_NO_TOWERS = ("text_config", "generation_config", *SECTIONS)
+_MAX_NAMED_WEIGHTS = 5
 
 
-def model_layers(name: str, tp: int = 1, lm_head: bool = False) -> Layers:
-    """(K, N) of the attention's layers, each MLP's and the head's, on one of `tp` GPUs.
+def model_layers(
+    name: str, tp: int = 1, lm_head: bool = False, separate: bool = False
+) -> list[tuple[int, int]]:
+    """(K, N) of each kind of layer, on one of `tp` GPUs.
 
-    `name` is a preset, a Hugging Face config.json or its folder.
+    `name` is a preset, a Hugging Face config.json, a model's folder or its name on the hub.
     """
-    with file_errors("read", name):
-        path = _config_path(name)
+    source = locate(name)
     try:
-        family, config = identify(_read_json(path))
-        attention, widths = family.attention(config), family.mlp_widths(config)
-        choices = _tp_choices(attention, widths)
-        if tp in choices:
-            return _layers(family, config, attention, widths, tp, lm_head)
+        ignored, model = Ignored(source.fields), _read(source, lm_head)
     except ValueError as error:
-        raise FileError(f"{path}: {error}") from None
-    listed = ", ".join(map(str, choices))
-    raise ArgumentError(
-        f"{name} cannot be split {tp} ways, as each GPU needs an equal share of its "
-        f"{attention.heads} heads, its KV heads and its MLPs; tp can be {listed}"
-    )
+        raise FileError(f"{source.label}: {error}") from None
+    if tp != 1:
+        _check_split(name, model, tp)
+    shares = (layer.share(tp) for layer in _wanted(name, model, ignored, lm_head))
+    layers = names.joined(shares, separate=separate)
+    kinds = {(names.kind(layer.name), layer.k, layer.n): layer for layer in layers}
+    return [_checked_sizes(layer, source) for layer in kinds.values()]
 
 
-def _config_path(name: str) -> Path:
-    # The user's own model comes first: downloads are often named like a preset.
-    path = Path(name)
-    config = path / "config.json" if path.is_dir() else path
-    if name and config.exists():
-        return config
-    if name.lower() in preset_names():
-        return data_folder("shapes") / f"{name.lower()}.json"
-    if name and path.is_dir():
-        raise FileError(f"{path} has no config.json; give the folder that holds it, or the file")
-    raise ArgumentError(
-        f"unknown model {name!r}; the presets are {', '.join(preset_names())}. "
-        "For any other, download its config.json and give the path of that file or its folder"
-    )
-
-
-def _read_json(path: Path) -> object:
-    with file_errors("read", path), path.open("rb") as file:
-        data = file.read(MAX_CONFIG_BYTES + 1)
-    if len(data) > MAX_CONFIG_BYTES:
-        raise ValueError("too large for a config; give the model's config.json")
+def _read(source: Source, lm_head: bool) -> Model:
+    """Ask the first reader that can answer."""
+    fields, towers = source.fields, _towers(source.fields)
+    if not fields:
+        return _from_headers(source, "it has no config.json")
+    if is_covered(fields) and (is_family(fields.get("model_type")) or not towers):
+        try:
+            return _from_family(source, lm_head, "give each as a config.json of its own")
+        except MissingFieldError:
+            # A text_config omits what equals its class's default, which transformers knows.
+            if "text_config" not in fields:
+                raise
     try:
-        return json.loads(data)
-    except json.JSONDecodeError as error:
+        return _from_transformers(source)
+    except (BuildError, SetupError) as error:
+        if is_covered(fields):
+            with suppress(MissingFieldError):
+                return _from_family(source, lm_head, str(error))
+        if isinstance(error, SetupError):
+            raise SetupError(f"{source.label}: {error}") from None
+        return _from_headers(source, str(error))
+
+
+def _towers(fields: Mapping[str, Any]) -> list[str]:
+    """The parts that a config describes beside its text_config."""
+    parts = [key for key, value in fields.items() if isinstance(value, dict)]
+    others = [key for key in parts if key.endswith("_config") and key not in _NO_TOWERS]
+    return others if "text_config" in parts else []
+
+
+def _from_family(source: Source, lm_head: bool, remedy: str) -> Model:
+    model = family_model(source.fields, lm_head)
+    if towers := _towers(source.fields):
+        _warn(f"{source.label}: left out the towers ({', '.join(towers)}); {remedy}")
+    return model
+
+
+def _from_transformers(source: Source) -> Model:
+    model = built_model(source.fields)
+    if source.fields.get("auto_map"):
+        _warn(
+            f"{source.label} names code of its own, which is never run. These are the layers of "
+            "transformers' version of the model, which may differ"
+        )
+    return model
+
+
+def _from_headers(source: Source, reason: str) -> Model:
+    if not (tensors := source.tensors()):
         raise ValueError(
-            f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
-            "correct it, or download the model's config.json again"
-        ) from None
-    except (ValueError, RecursionError):
-        raise ValueError("not JSON text; give the model's config.json, saved as UTF-8") from None
+            f"{reason}, and there are no safetensors files to read in its place; "
+            "give a folder that has them, or list the layers in a --shapes file"
+        )
+    model = header_model(tensors, source.fields)
+    _warn(
+        f"{source.label}: {reason}, so the layers are told by the names and shapes of its weights. "
+        "Check them with `lttune shapes`"
+    )
+    return model
 
 
-def _tp_choices(attention: Attention | LatentAttention, widths: list[int]) -> list[int]:
-    kv_heads = attention.kv_heads if isinstance(attention, Attention) else 1
-    return [
-        tp
-        for tp in range(1, attention.heads + 1)
-        if not any(size % tp for size in (attention.heads, *widths))
-        and (kv_heads % tp == 0 or tp % kv_heads == 0)
+def _check_split(name: str, model: Model, tp: int) -> None:
+    if model.unsplittable:
+        raise ArgumentError(
+            f"{name} cannot be split by --tp, as {model.unsplittable}; "
+            "list one GPU's layers in a --shapes file"
+        )
+    check_tp(name, model.layers, tp)
+    if model.has_unplanned_experts:
+        _warn(
+            f"{name}: the model's plan does not say how experts are split, so each is divided as "
+            "an MLP is. With expert parallelism they keep the shapes that they have without --tp"
+        )
+
+
+def _wanted(name: str, model: Model, ignored: Ignored, lm_head: bool) -> list[Layer]:
+    """The layers to tune. Warns of those that the user would miss."""
+    routers = names.routers([*(layer.name for layer in model.layers), *model.unread])
+    unread = [key for key in model.unread if key not in routers and key not in ignored]
+    if unread:
+        _warn(
+            f"{name}: left out weights that are no plain linear layers: {_listed(unread)}. "
+            "`lttune capture` shows how a running model multiplies them"
+        )
+    asked = [
+        layer
+        for layer in model.layers
+        if layer.name not in routers and (lm_head or not layer.is_head)
     ]
+    layers = [layer for layer in asked if layer.name not in ignored]
+    if not layers:
+        but = "that its quantization_config does not ignore" if asked else "besides any head"
+        raise FileError(f"{name} has no linear layers {but}")
+    if lm_head and not any(layer.is_head for layer in layers):
+        why = (
+            "the quantization_config ignores it" if any(x.is_head for x in asked) else "none found"
+        )
+        _warn(f"{name}: --lm-head adds no output head: {why}")
+    return layers
 
 
-def _layers(
-    family: Family,
-    config: Config,
-    attention: Attention | LatentAttention,
-    widths: list[int],
-    tp: int,
-    lm_head: bool,
-) -> Layers:
-    hidden = config.hidden
-    if isinstance(attention, Attention):
-        layers = _attention_layers(attention, hidden, tp)
-    else:
-        layers = _latent_layers(attention, hidden, tp)
-    for width in widths:
-        layers += [(hidden, (2 if family.gated else 1) * width // tp), (width // tp, hidden)]
-    if lm_head:
-        if family.head_transform:
-            layers.append((hidden, hidden))
-        layers.append((hidden, -(-config.size("vocab_size") // tp)))
+def _checked_sizes(layer: Layer, source: Source) -> tuple[int, int]:
     try:
-        return [(checked_size("K", k), checked_size("N", n)) for k, n in layers]
+        return checked_size("K", layer.k), checked_size("N", layer.n)
     except ArgumentError as error:
-        raise ValueError(f"a layer is too large ({error}); check the sizes") from None
+        raise FileError(
+            f"{source.label}: {layer.name} is empty or too large ({error}); check the sizes"
+        ) from None
 
 
-def _attention_layers(attention: Attention, hidden: int, tp: int) -> Layers:
-    queries = attention.heads // tp * attention.head_size
-    # With more GPUs than KV heads, each has a copy.
-    keys = max(1, attention.kv_heads // tp) * attention.head_size
-    return [(hidden, queries + 2 * keys), (queries, hidden)]
+def _listed(weights: Iterable[str]) -> str:
+    kinds = list(dict.fromkeys(map(names.kind, weights)))
+    more = len(kinds) - _MAX_NAMED_WEIGHTS
+    return ", ".join(kinds[:_MAX_NAMED_WEIGHTS]) + (f" and {more} more" if more > 0 else "")
 
 
-def _latent_layers(attention: LatentAttention, hidden: int, tp: int) -> Layers:
-    heads = attention.heads // tp
-    return [
-        # The fused projection down to the low ranks has no heads, so every GPU holds all of it.
-        (hidden, attention.q_rank + attention.kv_rank + attention.rope_size),
-        (attention.q_rank or hidden, heads * (attention.nope_size + attention.rope_size)),
-        (attention.kv_rank, heads * (attention.nope_size + attention.value_size)),
-        (heads * attention.value_size, hidden),
-    ]
+def _warn(message: str) -> None:
+    warnings.warn(message, CacheWarning, stacklevel=4)

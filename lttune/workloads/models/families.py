@@ -1,62 +1,10 @@
 """What the fields of a Hugging Face config mean, for each family of models."""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lttune.core.problem import MAX_SIZE
-
-# The most heads or layers. More is a typing mistake, and would make the loops over them slow.
-MAX_COUNT = 4096
-
-
-@dataclass(frozen=True)
-class Config:
-    """A config's fields, under Llama's names. A missing or absurd one raises ValueError."""
-
-    fields: Mapping[str, Any]
-    aliases: Mapping[str, str]
-
-    def key(self, name: str) -> str:
-        """The name as the file spells it, or as it should."""
-        alias = self.aliases.get(name, name)
-        return name if name in self.fields and alias not in self.fields else alias
-
-    def invalid(self, name: str, expected: str) -> ValueError:
-        key = self.key(name)
-        if key not in self.fields:
-            return ValueError(f"{key} is missing; copy it from the model's own config.json")
-        return ValueError(f"{key} is {json.dumps(self.fields[key]):.40}; it must be {expected}")
-
-    def has(self, name: str) -> bool:
-        return self.fields.get(self.key(name)) is not None
-
-    def size(self, name: str, null: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
-        """A whole number. Where the field may be null, `null` is what that stands for."""
-        value: Any = self.fields.get(self.key(name), "missing")
-        if value is None and null is not None:
-            return null
-        if type(value) not in (int, float) or not least <= value <= most or value % 1:
-            raise self.invalid(name, f"a whole number from {least} to {most}, without quotes")
-        return int(value)
-
-    def flag(self, name: str) -> bool:
-        if not isinstance(value := self.fields.get(self.key(name)), bool):
-            raise self.invalid(name, "true or false, without quotes")
-        return value
-
-    @property
-    def hidden(self) -> int:
-        return self.size("hidden_size")
-
-    @property
-    def heads(self) -> int:
-        return self.size("num_attention_heads", most=MAX_COUNT)
-
-    @property
-    def depth(self) -> int:
-        return self.size("num_hidden_layers", most=MAX_COUNT)
+from lttune.workloads.models.config import Config
 
 
 @dataclass(frozen=True)
@@ -76,6 +24,20 @@ class LatentAttention:
     nope_size: int
     rope_size: int
     value_size: int
+
+
+@dataclass(frozen=True)
+class Mlp:
+    width: int
+    blocks: Sequence[int]  # Those that have it.
+    name: str = "mlp"
+
+    @property
+    def is_routed(self) -> bool:
+        return self.name == _ROUTED
+
+
+_ROUTED, _SHARED = "mlp.experts", "mlp.shared_experts"
 
 
 def _grouped(config: Config) -> Attention:
@@ -117,42 +79,51 @@ def _latent(config: Config) -> LatentAttention:
     )
 
 
-def _one_width(config: Config) -> list[int]:
-    return [config.size("intermediate_size")]
+def _dense(config: Config, sparse: Sequence[int] = ()) -> list[Mlp]:
+    """The plain MLP of the blocks that are not `sparse`, if there are any."""
+    blocks = sorted(set(config.blocks) - set(sparse))
+    return [Mlp(config.size("intermediate_size"), blocks)] if blocks else []
 
 
-def _fourfold(config: Config) -> list[int]:
-    return _one_width(config) if config.has("intermediate_size") else [4 * config.hidden]
+def _fourfold(config: Config) -> list[Mlp]:
+    is_given = config.has("intermediate_size")
+    return _dense(config) if is_given else [Mlp(4 * config.hidden, config.blocks)]
 
 
-def _qwen_experts(config: Config) -> list[int]:
+def _mixtral_experts(config: Config) -> list[Mlp]:
+    return [Mlp(config.size("intermediate_size"), config.blocks, _ROUTED)]
+
+
+def _qwen_experts(config: Config) -> list[Mlp]:
     step, dense = config.size("decoder_sparse_step"), config.fields.get("mlp_only_layers") or []
     if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
         raise config.invalid("mlp_only_layers", "a list of layer numbers")
     if config.fields.get("num_experts", config.fields.get("num_local_experts")) == 0:
-        return _one_width(config)
-    sparse = [(layer + 1) % step == 0 and layer not in dense for layer in range(config.depth)]
-    widths = [] if all(sparse) else _one_width(config)
-    return [*widths, config.size("moe_intermediate_size")] if any(sparse) else widths
+        return _dense(config)
+    sparse = sorted(set(range(step - 1, config.depth, step)) - set(dense))
+    mlps = _dense(config, sparse)
+    return [*mlps, Mlp(config.size("moe_intermediate_size"), sparse, _ROUTED)] if sparse else mlps
 
 
-def _deepseek_experts(config: Config) -> list[int]:
+def _deepseek_experts(config: Config) -> list[Mlp]:
     first, step = config.size("first_k_dense_replace", least=0), config.size("moe_layer_freq")
-    sparse = [layer >= first and layer % step == 0 for layer in range(config.depth)]
-    widths = [] if all(sparse) else _one_width(config)
-    if not any(sparse):
-        return widths
-    expert = config.size("moe_intermediate_size")
+    sparse = [block for block in range(first, config.depth) if block % step == 0]
+    mlps = _dense(config, sparse)
+    if not sparse:
+        return mlps
+    routed = Mlp(config.size("moe_intermediate_size"), sparse, _ROUTED)
     # The shared experts run as one wide MLP.
-    shared = config.size("n_shared_experts", null=0, least=0) * expert
-    return [*widths, expert, shared] if shared else [*widths, expert]
+    shared = config.size("n_shared_experts", null=0, least=0) * routed.width
+    return [*mlps, routed, Mlp(shared, sparse, _SHARED)] if shared else [*mlps, routed]
 
 
 @dataclass(frozen=True)
 class Family:
     attention: Callable[[Config], Attention | LatentAttention] = _grouped
-    # The inner width of each kind of MLP: dense, routed expert and shared expert.
-    mlp_widths: Callable[[Config], list[int]] = _one_width
+    # Each kind of MLP: dense, routed expert and shared expert.
+    mlps: Callable[[Config], list[Mlp]] = _dense
+    # Whether q, k and v are one weight, and gate and up another, which --separate cannot part.
+    stores_fused: bool = False
     gated: bool = True
     # Whether a square layer comes before the output head.
     head_transform: bool = False
@@ -171,7 +142,9 @@ def _falcon_family(heads_key: str, kv_key: str, *, new: bool, multi_query: bool)
         "intermediate_size": "ffn_hidden_size",
     }
     defaults = {kv_key: None, "new_decoder_architecture": new, "multi_query": multi_query}
-    return Family(_falcon, _fourfold, gated=False, aliases=aliases, defaults=defaults)
+    return Family(
+        _falcon, _fourfold, stores_fused=True, gated=False, aliases=aliases, defaults=defaults
+    )
 
 
 _GEMMA_3 = Family(
@@ -185,22 +158,23 @@ _GEMMA_3 = Family(
     },
 )
 
-# By model_type.
+# By model_type. These need no transformers; for any other model, transformers is asked.
 FAMILIES = {
     "llama": Family(defaults={"num_key_value_heads": None}),
     "mistral": Family(),
-    "mixtral": Family(),
+    "mixtral": Family(mlps=_mixtral_experts),
     "qwen2": Family(),
     "qwen3": Family(defaults={"head_dim": 128}),
-    "qwen3_moe": Family(mlp_widths=_qwen_experts, defaults={"decoder_sparse_step": 1}),
+    "qwen3_moe": Family(mlps=_qwen_experts, defaults={"decoder_sparse_step": 1}),
     "gemma2": Family(defaults={"head_dim": 256}),
     "gemma3": _GEMMA_3,
     "gemma3_text": _GEMMA_3,
-    "phi3": Family(defaults={"num_key_value_heads": None}),
+    "phi3": Family(stores_fused=True, defaults={"num_key_value_heads": None}),
     "deepseek_v3": Family(_latent, _deepseek_experts, defaults={"moe_layer_freq": 1}),
     "gpt2": Family(
         _multi_head,
         _fourfold,
+        stores_fused=True,
         gated=False,
         aliases={
             "hidden_size": "n_embd",
@@ -214,6 +188,7 @@ FAMILIES = {
     "RefinedWeb": _falcon_family("n_head", "n_head_kv", new=True, multi_query=False),
     "chatglm": Family(
         _chatglm,
+        stores_fused=True,
         aliases={
             "intermediate_size": "ffn_hidden_size",
             "num_key_value_heads": "multi_query_group_num",
@@ -226,23 +201,25 @@ FAMILIES = {
 }
 
 
-def identify(fields: object) -> tuple[Family, Config]:
-    """The family and the config of the language model in a parsed config.json, or ValueError."""
-    if not isinstance(fields, dict) or "model_type" not in fields:
-        raise ValueError("there is no model_type; give the config.json of a Hugging Face model")
-    model_type, nested = fields["model_type"], "text_config" in fields
-    if nested:
-        if not isinstance(fields["text_config"], dict):
-            raise Config(fields, {}).invalid("text_config", "an object with the model's sizes")
-        fields = fields["text_config"]
-        model_type = fields.get("model_type", model_type)
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(
-            f"model_type {json.dumps(model_type):.40} is none of {', '.join(FAMILIES)}; "
-            "list the model's layers in a --shapes file instead"
-        )
-    if fields.get("add_cross_attention"):
-        raise ValueError("cross-attention is not covered; list the layers in a --shapes file")
-    family = FAMILIES[model_type]
-    defaults = {**family.defaults, **(family.nested_defaults if nested else {})}
-    return family, Config({**defaults, **fields}, family.aliases)
+def is_family(model_type: object) -> bool:
+    return isinstance(model_type, str) and model_type in FAMILIES
+
+
+def is_covered(fields: Mapping[str, Any]) -> bool:
+    """Whether the table knows the language model in a parsed config.json."""
+    text = _language_fields(fields)
+    return is_family(text["model_type"]) and not text.get("add_cross_attention")
+
+
+def identify(fields: Mapping[str, Any]) -> tuple[Family, Config]:
+    """The family and the config of a language model that `is_covered`."""
+    text = _language_fields(fields)
+    family = FAMILIES[text["model_type"]]
+    defaults = {**family.defaults, **(family.nested_defaults if "text_config" in fields else {})}
+    return family, Config({**defaults, **text}, family.aliases)
+
+
+def _language_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := fields.get("text_config", fields), dict):
+        raise Config(fields, {}).invalid("text_config", "an object with the model's sizes")
+    return {"model_type": fields.get("model_type"), **text}

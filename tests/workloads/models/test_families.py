@@ -1,9 +1,6 @@
-import json
-
 import pytest
 
-from lttune.errors import FileError
-from lttune.workloads.models import model_layers
+from lttune.errors import CacheWarning, FileError
 
 BARE = {"hidden_size": 64, "num_attention_heads": 8, "vocab_size": 101}
 DENSE = {**BARE, "intermediate_size": 96, "num_key_value_heads": 2}
@@ -27,15 +24,6 @@ GATED, FOURFOLD = [(64, 192), (96, 64)], [(64, 256), (256, 64)]
 EXPERT, SHARED = [(64, 40), (20, 64)], [(64, 80), (40, 64)]
 
 
-@pytest.fixture
-def layers(tmp_path):
-    def read(model_type, fields, **options):
-        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **fields}))
-        return model_layers(str(tmp_path), **options)
-
-    return read
-
-
 @pytest.mark.parametrize(
     ("model_type", "fields", "expected"),
     [
@@ -47,7 +35,7 @@ def layers(tmp_path):
         ("gemma2", DENSE, [(64, 3072), (2048, 64), *GATED]),
         (
             "gemma3",
-            {"text_config": {"hidden_size": 64, "intermediate_size": 96}, "vision_config": BARE},
+            {"text_config": {"hidden_size": 64, "intermediate_size": 96}},
             [(64, 4096), (2048, 64), *GATED],
         ),
         ("mistral3", {"text_config": {"model_type": "mistral", **DENSE}}, GQA + GATED),
@@ -83,6 +71,24 @@ def test_each_family_has_its_layers(layers, model_type, fields, expected):
     assert layers(model_type, fields) == expected
 
 
+@pytest.mark.parametrize(
+    ("model_type", "fields", "expected"),
+    [
+        ("llama", DENSE, [(64, 32), (64, 8), (64, 8), (32, 64), (64, 48), (64, 48), (48, 64)]),
+        ("phi3", DENSE, [(64, 48), (32, 64), (64, 96), (48, 64)]),
+        ("mixtral", DENSE, [(64, 32), (64, 8), (64, 8), (32, 64), (64, 96), (48, 64)]),
+    ],
+)
+def test_separate_parts_all_but_what_is_one_weight(layers, model_type, fields, expected):
+    assert layers(model_type, fields, tp=2, separate=True) == expected
+
+
+def test_a_familys_tower_is_left_out_with_a_warning(layers):
+    with pytest.warns(CacheWarning, match=r"left out the towers \(vision_config\)"):
+        found = layers("gemma3", {"text_config": {**DENSE, "head_dim": 8}, "vision_config": BARE})
+    assert found == GQA + GATED
+
+
 def test_tp_splits_experts_and_heads_but_not_the_low_ranks(layers):
     attention = [(64, 40), (24, 20), (12, 22), (10, 64)]
     mlps = [(64, 48), (24, 64), (64, 10), (5, 64), (64, 20), (10, 64)]
@@ -104,8 +110,7 @@ def test_the_output_head_on_two_gpus(layers, model_type, fields, head):
 @pytest.mark.parametrize(
     ("model_type", "fields", "message"),
     [
-        ("mamba", DENSE, '"mamba" is none of llama, .*--shapes'),
-        (["llama"], DENSE, "is none of"),
+        ("llama", {**DENSE, "num_hidden_layers": 10**9}, "num_hidden_layers .* to 4096"),
         ("llama", BARE, "intermediate_size is missing"),
         ("qwen2", {**BARE, "intermediate_size": 96}, "num_key_value_heads is missing"),
         ("gpt2", {"n_head": 8}, "n_embd is missing"),
@@ -120,7 +125,6 @@ def test_the_output_head_on_two_gpus(layers, model_type, fields, head):
         ("llama", {**DENSE, "intermediate_size": 200_000}, "too large .*K = 200000"),
         ("falcon", {**BARE, "multi_query": "false"}, "true or false"),
         ("qwen3_moe", {**MOE, "mlp_only_layers": "0"}, "a list of layer numbers"),
-        ("bert", {**DENSE, "add_cross_attention": True}, "cross-attention"),
     ],
 )
 def test_a_bad_field_is_named(layers, model_type, fields, message):

@@ -1,9 +1,12 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
 from lttune.errors import ArgumentError, FileError
-from lttune.workloads.models import MAX_CONFIG_BYTES, model_layers, preset_names
+from lttune.workloads.models import model_layers, preset_names
+from lttune.workloads.models.sources import MAX_CONFIG_BYTES
 
 TINY = json.dumps(
     {"model_type": "llama", "hidden_size": 64, "intermediate_size": 100, "num_attention_heads": 8}
@@ -24,6 +27,19 @@ def test_presets_equal_paddles(name, tp, layers):
     assert model_layers(name, tp) == layers
 
 
+def test_the_405b_as_published_has_half_the_kv_heads():
+    assert model_layers("llama-3.1-405b-kv8", 8)[0] == (16384, (16 + 1 + 1) * 128)
+
+
+def test_a_preset_imports_no_framework():
+    program = (
+        "import sys; from lttune.cli import main; "
+        "main('shapes --model gemma-3-27b --separate --tp 2'.split(), standalone_mode=False); "
+        "assert not {'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
 def test_with_more_gpus_than_kv_heads_each_has_a_whole_one():
     assert model_layers("llama-3.1-8b", tp=16)[0] == (4096, (2 + 1 + 1) * 128)
 
@@ -36,7 +52,8 @@ def test_the_output_head_is_split_too():
     ("name", "tp", "message"),
     [
         ("llama", 1, "unknown model 'llama'; the presets are .*llama-3.1-8b"),
-        ("someone/model", 1, "download its config.json"),
+        ("someone/config.json", 1, "unknown model"),
+        ("./someone/model", 1, "unknown model"),
         ("", 1, "unknown model"),
         ("falcon-7b", 2, "71 heads.*tp can be 1, 71$"),
         ("qwen2.5-14b", 5, "tp can be 1, 2, 4, 8$"),

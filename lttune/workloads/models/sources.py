@@ -1,0 +1,164 @@
+"""Where a model's description lies: in a preset, on the disk or on the Hugging Face hub."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from lttune.core.resources import data_folder
+from lttune.errors import ArgumentError, FileError, SetupError, file_errors
+
+# Far above any config, so that a file of weights is refused without being read whole.
+MAX_CONFIG_BYTES = 2**24
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
+_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str  # As safetensors names it: BF16.
+    shape: list[int]
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str  # For messages.
+    fields: dict[str, Any]  # Empty for a folder that has weights alone.
+    folder: Path | None = None
+    hub_name: str | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What the headers of the model's safetensors files list. No weight is read or fetched."""
+        if self.hub_name:
+            return _hub_tensors(self.hub_name)
+        return _folder_tensors(self.folder) if self.folder else {}
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in data_folder("shapes").glob("*.json"))
+
+
+def require(purpose: str, *packages: str) -> None:
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise SetupError(
+            f"{purpose} needs {' and '.join(missing)}: pip install 'lttune[transformers]'"
+        )
+
+
+def locate(name: str) -> Source:
+    # The user's own model comes first: downloads are often named like a preset.
+    path = Path(name)
+    with file_errors("read", name):
+        is_folder = bool(name) and path.is_dir()
+        config = path / "config.json" if is_folder else path
+        if name and config.exists():
+            # Weights beside a file of another name may be those of another model.
+            folder = config.parent if config.name == "config.json" else None
+            return Source(str(config), _read_config(config), folder)
+        if is_folder and any(path.glob("*.safetensors")):
+            return Source(name, {}, path)
+    if name.lower() in preset_names():
+        return Source(name, _read_config(data_folder("shapes") / f"{name.lower()}.json"))
+    if is_folder:
+        raise FileError(f"{path} has no config.json; give the folder that holds it, or the file")
+    if _HUB_NAME.fullmatch(name):
+        return Source(name, _read_config(_hub_config(name)), hub_name=name)
+    raise ArgumentError(
+        f"unknown model {name!r}; the presets are {', '.join(preset_names())}. For any other, "
+        "give the path of its config.json or its folder, or its name on the hub, as owner/model"
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    fields = _read_json(path)
+    if not isinstance(fields, dict) or not {"model_type", "architectures"} & fields.keys():
+        raise FileError(
+            f"{path}: there is no model_type; give the config.json of a Hugging Face model"
+        )
+    return fields
+
+
+def _read_json(path: Path) -> Any:
+    with file_errors("read", path), path.open("rb") as file:
+        data = file.read(MAX_CONFIG_BYTES + 1)
+    if len(data) > MAX_CONFIG_BYTES:
+        raise FileError(f"{path}: too large for a config; give the model's config.json")
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        raise FileError(
+            f"{path}: not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+            "correct it, or download the file again"
+        ) from None
+    except (ValueError, RecursionError):
+        raise FileError(
+            f"{path}: not JSON text; give the model's config.json, saved as UTF-8"
+        ) from None
+
+
+def _folder_tensors(folder: Path) -> dict[str, Tensor]:
+    if not (paths := _weight_files(folder)):
+        return {}
+    require(f"reading {paths[0]}", "safetensors")
+    from safetensors import SafetensorError, safe_open
+
+    tensors = {}
+    for path in paths:
+        try:
+            with file_errors("read", path), safe_open(path, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118 (it is no dict)
+                    header = file.get_slice(name)
+                    tensors[name] = Tensor(header.get_dtype(), header.get_shape())
+        except SafetensorError as error:
+            raise FileError(f"{path} is damaged or incomplete ({error}); fetch it again") from None
+    return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The index says which files a whole checkpoint has, so that a missing one is noticed."""
+    if not (paths := sorted(folder.glob("*.safetensors"))) or not (folder / _INDEX).exists():
+        return paths
+    try:
+        return sorted(
+            {folder / name for name in _read_json(folder / _INDEX)["weight_map"].values()}
+        )
+    except (KeyError, TypeError, AttributeError):
+        raise FileError(f"{folder / _INDEX} has no weight_map; fetch it again") from None
+
+
+def _hub_config(name: str) -> Path:
+    require(f"{name} is no file or folder, and looking for it on the hub", "huggingface_hub")
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(f"{name} is no file or folder, and its config.json"):
+        return Path(hf_hub_download(name, "config.json"))
+
+
+def _hub_tensors(name: str) -> dict[str, Tensor]:
+    from huggingface_hub import get_safetensors_metadata
+    from huggingface_hub.errors import NotASafetensorsRepoError
+
+    with _hub_errors(f"the safetensors headers of {name}"):
+        try:
+            files = get_safetensors_metadata(name).files_metadata.values()
+        except NotASafetensorsRepoError:
+            return {}
+    return {key: Tensor(t.dtype, t.shape) for file in files for key, t in file.tensors.items()}
+
+
+@contextmanager
+def _hub_errors(subject: str) -> Iterator[None]:
+    try:
+        yield
+    # The hub's client lets through the errors of whichever HTTP library its version uses.
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise FileError(
+            f"{subject} cannot be fetched from the hub. Check the name; a gated model needs "
+            f"`hf auth login`. The hub's client says: {cause:.400}"
+        ) from None
