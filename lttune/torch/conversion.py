@@ -8,11 +8,12 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from lttune.core.resources import FilePath
 from lttune.errors import ArgumentError
 from lttune.torch.checkpoints import saving, simulated
 from lttune.torch.fusion.joining import join_siblings
 from lttune.torch.layers import replacing, terms
-from lttune.torch.layers.int8 import FilePath, Int8Linear, use_cache
+from lttune.torch.layers.int8 import Int8Linear, use_cache
 
 _HEAD_NAMES = ("lm_head", "head", "output", "classifier")
 _TOO_LATE_TO_ROTATE = "rotate=True needs float weights, and this model's are quantised"

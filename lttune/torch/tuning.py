@@ -1,17 +1,18 @@
 """Tuning and warming up the layers of a converted model."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lttune.cache.lookup import Cache
+from lttune.core.resources import FilePath, user_path
 from lttune.core.scheme import Scheme
 from lttune.runtime import caches
+from lttune.runtime.ready import waiting
 from lttune.torch.fusion.joining import joins
-from lttune.torch.layers.int8 import FilePath, layers_of, use_cache
+from lttune.torch.layers.int8 import layers_of, use_cache
 from lttune.tuning import api
 from lttune.workloads.grids import paddle_ms
 
@@ -61,7 +62,7 @@ def tune(
                 out_dtype=dtype or _activation_dtype(model),
                 constant_weights=True,
             )
-    caches.replace_rows({str(Path(path).absolute()): cache})
+    caches.replace_rows({str(user_path(path).absolute()): cache})
     use_cache(model, path)
     return cache
 
@@ -69,6 +70,7 @@ def tune(
 def warm_up(model: nn.Module, m: Iterable[int], *, dtype: Any = None) -> None:
     """Compile and load the kernels for these token counts now, and not at their first use."""
     dtype, ms = dtype or _activation_dtype(model), list(m)
-    for gemm, run in _gemms(model).items():
-        for tokens in ms:
-            run(torch.zeros(tokens, gemm.k, dtype=dtype, device=gemm.device))
+    with waiting():
+        for gemm, run in _gemms(model).items():
+            for tokens in ms:
+                run(torch.zeros(tokens, gemm.k, dtype=dtype, device=gemm.device))

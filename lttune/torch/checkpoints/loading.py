@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import nn
 
+from lttune.core.resources import FilePath
 from lttune.errors import Error, FileError, SetupError
 from lttune.torch.checkpoints import simulated
 from lttune.torch.checkpoints.description import Description
 from lttune.torch.checkpoints.saving import redirect_save_pretrained
 from lttune.torch.fusion.joining import join_siblings
-from lttune.torch.layers.int8 import FilePath, use_cache
+from lttune.torch.layers.int8 import use_cache
 
 # The arguments of `from_pretrained` that say where the files are, and so config.json too.
 _PLACE = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lttune.core.resources import FilePath
 from lttune.core.scheme import Scheme
 from lttune.errors import ArgumentError, file_errors
 from lttune.torch.checkpoints import description, simulated
-from lttune.torch.layers.int8 import FilePath, Int8Linear, layers_of
+from lttune.torch.layers.int8 import Int8Linear, layers_of
 
 
 def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -> None:

@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lttune.core.resources import FilePath, cache_path
 from lttune.core.scheme import MAX_ZERO_POINT_K, ROTATION_BLOCK, Scheme, padded_length
 from lttune.errors import ArgumentError
 from lttune.runtime import caches, choice, explaining
 from lttune.torch.layers import callers, owners, terms
 from lttune.torch.linear import int8_linear, padded
 
-FilePath = str | os.PathLike[str]
 _TERMS = ("weight", "weight_scale", "bias", "input_scale", "input_zero_point")
 
 
@@ -57,7 +56,7 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             raise ArgumentError("input_zero_point needs input_scale; else pass asymmetric=True")
         if input_scale is not None and input_zero_point is None and asymmetric:
             raise ArgumentError("an asymmetric layer with input_scale needs input_zero_point")
-        self.cache = cache and str(Path(cache).absolute())
+        self.cache = cache and str(cache_path(cache).absolute())
         self.per_tensor, self.rotate = bool(per_tensor) and input_scale is None, bool(rotate)
         self._declare_buffers()
         given = weight, weight_scale, bias, input_scale, input_zero_point
@@ -209,4 +208,4 @@ def layers_of(model: nn.Module) -> dict[str, Int8Linear]:
 def use_cache(model: nn.Module, path: FilePath | None) -> None:
     for module in model.modules():
         if path and isinstance(module, Int8Linear):
-            module.cache = str(Path(path).absolute())
+            module.cache = str(cache_path(path).absolute())
