@@ -172,7 +172,7 @@ def caches():
         "Paddle's": Cache(row._replace(origin=Origin()) for row in rows if row.role is Role.PADDLE),
         "mixed": Cache([*rows, *strays]),
     }
-    ratios = {name: {} for name in kinds}
+    ratios = {(name, op): {} for op in ("gemm_dequant", "gemm") for name in kinds}
     for shape in harness.model_shapes():
         o = harness.Operands(*shape)
         terms = {"w_scale": o.w_scale, "x_scale": o.x_scale, "constant_weights": True}
@@ -185,10 +185,10 @@ def caches():
             differing = {n: c for n, c in kinds.items() if explain(cache=c).plan != explain().plan}
             sides = {name: partial(call, cache=cache) for name, cache in differing.items()}
             times = harness.race({"none": call, **sides}, o.weights) if sides else {"none": 1}
-            for name, found in ratios.items():
-                found[op, *shape] = times.get(name, times["none"]) / times["none"]
-    for name, found in ratios.items():
-        show_ratios(f"{name} over no cache", found)
+            for name in kinds:
+                ratios[name, op][shape] = times.get(name, times["none"]) / times["none"]
+    for (name, op), found in ratios.items():
+        show_ratios(f"{op} with {name} over no cache", found)
 
 
 PARTS = {part.__name__: part for part in (stalls, host, odd, caches, rotate)}
@@ -197,9 +197,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     asked = parser.parse_args().parts or PARTS
-    print(harness.machine())
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        if "stalls" in asked:
-            os.environ["LTTUNE_KERNEL_DIR"] = folder
+        if "stalls" in asked:  # NVRTC keeps what it compiled too.
+            os.environ |= {"LTTUNE_KERNEL_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
+        print(harness.machine())
         for name in sorted(asked, key=list(PARTS).index):
             PARTS[name]()

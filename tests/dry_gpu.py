@@ -31,6 +31,7 @@ class DryGpu:
     def __init__(self, monkeypatch, gpu=H100, compiles=False):
         self.gpu, self.launches, self._loaded = dataclasses.replace(gpu), [], []
         self._compiles, self.stream, self.device, self.is_capturing = compiles, 0, 0, False
+        self.lent = []  # The scratch memory that is not yet released.
         library = SimpleNamespace(cuLaunchKernelEx=self._launch)
         for owner, name, value in [
             (driver, "get_gpu", lambda _: self.gpu),
@@ -61,10 +62,15 @@ class DryGpu:
             device=lambda: self.device,
             using_device=self._using_device,
             empty=lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
-            scratch=lambda size: (owner := torch.empty(size, dtype=torch.uint8), owner.data_ptr()),
+            scratch=self._lend,
+            release=self.lent.remove,
         )
         monkeypatch.setattr(arrays, "kind_of", lambda _: kind)
         self.kind = kind
+
+    def _lend(self, _size, _stream):
+        self.lent.append(2**40)
+        return self.lent[-1]
 
     @contextmanager
     def _using_device(self, index):

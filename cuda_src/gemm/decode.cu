@@ -7,15 +7,11 @@
 // A lane loads 16 adjacent bytes, which is not the order in K that the MMA expects. Both operands
 // are permuted alike, so the sum is the same.
 //
-// With IN_DTYPE, x is float, and each block quantises it into shared memory while its first
-// weights are on their way. That saves a launch, and pays for a token or two.
+// Quantising x in here, in every block, would save a launch, but it is slower even for one token.
 //
 // Needs M <= TILE_M, and int8 rows that start on 16 bytes.
 #include "common/mma.cuh"
 #include "gemm/gemm.cuh"
-#ifdef IN_DTYPE
-#include "operands/rounding.cuh"
-#endif
 
 constexpr int kThreads = WARPS * kWarpSize;
 constexpr int kTokenGroups = TILE_M / 8, kChannelGroups = TILE_N / 8;
@@ -34,46 +30,11 @@ __device__ inline uint4 load_weights(const int8_t* from, bool wanted) {
   return words;
 }
 
-// The int8 tokens.
-struct Tokens {
-  const int8_t* values;
-  int64_t stride;
-};
-
-#ifdef IN_DTYPE
-__shared__ TokenTerms found_terms[TILE_M];
-
-__device__ inline Tokens prepare_tokens(const Gemm& gemm) {
-  extern __shared__ __align__(16) int8_t values[];
-  const int stride = ceil_div(gemm.k, 16) * 16;
-  for (int token = 0; token < gemm.m; ++token) {
-    const char* const row =
-        reinterpret_cast<const char*>(gemm.x) + token * gemm.x_stride * kInBytes;
-    uint2* const to = reinterpret_cast<uint2*>(values + token * stride);
-    const Grid grid =
-        quantize_row(row, gemm.k, {}, {}, [&](int at, uint2 bytes) { to[at] = bytes; });
-    if (threadIdx.x == 0) found_terms[token] = {grid.scale};
-    __syncthreads();
-  }
-  return {values, stride};
-}
-
-__device__ inline TokenTerms terms_of(const Gemm& gemm, int token) {
-  return found_terms[min(token, gemm.m - 1)];
-}
-#else
-__device__ inline Tokens prepare_tokens(const Gemm& gemm) { return {gemm.x, gemm.x_stride}; }
-
-__device__ inline TokenTerms terms_of(const Gemm& gemm, int token) {
-  return load_token_terms(gemm, token);
-}
-#endif
-
 // The products of the last K % 16 inputs, which make no whole load.
-__device__ inline int sum_of_tail(const Gemm& gemm, const Tokens& tokens, int token, int channel) {
+__device__ inline int sum_of_tail(const Gemm& gemm, int token, int channel) {
   if (gemm.k % 16 == 0 || token >= gemm.m || channel >= gemm.n) return 0;
   const int first = gemm.k / 16 * 16;
-  const int8_t* const x = tokens.values + token * tokens.stride + first;
+  const int8_t* const x = gemm.x + token * gemm.x_stride + first;
   const int8_t* const w = gemm.w + channel * gemm.w_stride + first;
   int sum = 0;
 #pragma unroll 1
@@ -97,11 +58,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode(const __grid_const
       w[slot][i] = load_weights(gemm.w + channel * gemm.w_stride + k, k < whole_k);
     }
   };
-  const auto fetch_x = [&](const Tokens& tokens, int slot, int k) {
+  const auto fetch_x = [&](int slot, int k) {
 #pragma unroll
     for (int j = 0; j < kTokenGroups; ++j) {
       const int token = 8 * j + lane / 4;
-      const auto* from = reinterpret_cast<const uint4*>(tokens.values + token * tokens.stride + k);
+      const auto* from = reinterpret_cast<const uint4*>(gemm.x + token * gemm.x_stride + k);
       x[slot][j] = token < gemm.m && k < whole_k ? *from : uint4{};
     }
   };
@@ -112,9 +73,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode(const __grid_const
 #pragma unroll
   for (int slot = 0; slot < DEPTH; ++slot) fetch_w(slot, lane_k + slot * kStepK);
   if (gemm.constant_weights) wait_for_previous_kernel(gemm.constant_weights);
-  const Tokens tokens = prepare_tokens(gemm);
 #pragma unroll
-  for (int slot = 0; slot < DEPTH; ++slot) fetch_x(tokens, slot, lane_k + slot * kStepK);
+  for (int slot = 0; slot < DEPTH; ++slot) fetch_x(slot, lane_k + slot * kStepK);
 
   const int out_channel = threadIdx.x % TILE_N;
   const auto out_token = [](int round) { return (round * kThreads + threadIdx.x) / TILE_N; };
@@ -123,8 +83,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode(const __grid_const
   int tails[kOutputRounds];
 #pragma unroll
   for (int round = 0; round < kOutputRounds; ++round) {
-    token_terms[round] = terms_of(gemm, out_token(round));
-    tails[round] = sum_of_tail(gemm, tokens, out_token(round), first_channel + out_channel);
+    token_terms[round] = load_token_terms(gemm, out_token(round));
+    tails[round] = sum_of_tail(gemm, out_token(round), first_channel + out_channel);
   }
 
   int sums[kChannelGroups / 2][kTokenGroups][4] = {};
@@ -142,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode(const __grid_const
       }
       const int next_k = round_k + kRoundK + lane_k + slot * kStepK;
       fetch_w(slot, next_k);
-      fetch_x(tokens, slot, next_k);
+      fetch_x(slot, next_k);
     }
   }
 

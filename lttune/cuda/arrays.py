@@ -32,7 +32,8 @@ class ArrayKind:
     stream: Callable[[int], int]  # The current stream of a device.
     dtype: Callable[[str], Any]
     empty: Callable[..., Any]  # From a shape, its dense strides and a dtype, on the current device.
-    scratch: Callable[[int], tuple[Any, int]]  # An owner to hold on to, and its address.
+    scratch: Callable[[int, int], Any]  # From its bytes and its stream; `int` gives its address.
+    release: Callable[[Any], None]  # Scratch memory, once its last kernel is launched.
     device: Callable[[], int]  # The library's current one.
     using_device: Callable[[int], AbstractContextManager[Any]]
 
@@ -54,12 +55,9 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _torch_kind(torch: Any) -> ArrayKind:
-    # The allocator of torch.compile's own code; it takes half the time of torch.empty.
-    empty, uint8 = torch._C._dynamo.guards._empty_strided_cuda, torch.uint8
-
-    def scratch(size_bytes: int) -> tuple[Any, int]:
-        owner = empty((size_bytes,), (1,), uint8)
-        return owner, owner.data_ptr()
+    def shortcut(name: str) -> Any:
+        """The public forms cost as much as a launch. A build for the CPU lacks these."""
+        return getattr(torch._C, f"_cuda_{name}", None)
 
     return ArrayKind(
         name="PyTorch",
@@ -67,14 +65,14 @@ def _torch_kind(torch: Any) -> ArrayKind:
         strides_are_bytes=False,
         layout=lambda a: (a.shape, a.stride(), a.dtype, a.get_device()),
         address=torch.Tensor.data_ptr,
-        # torch.cuda.current_stream() builds an object that costs as much as the launch. A build
-        # of PyTorch for the CPU lacks these two shortcuts, and never calls what stands for them.
-        stream=getattr(torch._C, "_cuda_getCurrentRawStream", torch.cuda.current_stream),
-        device=getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device),
+        stream=shortcut("getCurrentRawStream"),
+        device=shortcut("getDevice"),
         using_device=torch.cuda.device,
         dtype=lambda name: getattr(torch, name),
-        empty=empty,
-        scratch=scratch,
+        # The allocator of torch.compile's own code; it takes half the time of torch.empty.
+        empty=torch._C._dynamo.guards._empty_strided_cuda,
+        scratch=shortcut("cudaCachingAllocator_raw_alloc"),
+        release=shortcut("cudaCachingAllocator_raw_delete"),
     )
 
 
@@ -85,13 +83,12 @@ def _cupy_kind(cupy: Any) -> ArrayKind:
         with cupy_errors("allocating the output"):
             return cupy.empty(shape, dtype)
 
-    def scratch(size_bytes: int) -> tuple[Any, int]:
+    def scratch(size_bytes: int, _stream: int) -> Any:
         # CuPy's pool knows nothing of graphs and would lend captured memory out again, so under
         # capture the graph itself allocates.
         capturing = cupy.cuda.get_current_stream().is_capturing()
         with cupy_errors("allocating scratch memory"):
-            owner = (cupy.cuda.malloc_async if capturing else cupy.cuda.alloc)(size_bytes)
-        return owner, owner.ptr
+            return (cupy.cuda.malloc_async if capturing else cupy.cuda.alloc)(size_bytes)
 
     return ArrayKind(
         name="CuPy",
@@ -105,6 +102,7 @@ def _cupy_kind(cupy: Any) -> ArrayKind:
         dtype=lambda name: cupy.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name),
         empty=empty,
         scratch=scratch,
+        release=lambda _: None,  # It goes with its last reference.
     )
 
 

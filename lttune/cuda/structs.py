@@ -6,7 +6,7 @@ is left out, or that does not exist, is an error.
 
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -64,41 +64,34 @@ def argument_of(file: str, kernel: str) -> tuple[str, Layout]:
     return name, _layout(_source(file), name)
 
 
-# The format of a run of fixed fields, and what picks their values.
-_Run = tuple[struct.Struct, Callable[[Mapping[str, Any]], tuple[Any, ...]]]
-
-
-def _picker(names: list[str]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-    if len(names) > 1:
-        return itemgetter(*names)
-    return (lambda fields: (fields[names[0]],)) if names else (lambda _: ())
+class _Formats(NamedTuple):
+    fixed: struct.Struct  # It leaves the late fields zero.
+    pick: Callable[[Mapping[str, Any]], tuple[Any, ...]]  # Its values, in its order.
+    whole: struct.Struct  # The late fields, and the bytes around them.
 
 
 @cache
-def _formats(
-    file: str, kernel: str, late: tuple[str, ...], fixed: tuple[str, ...]
-) -> tuple[list[_Run], struct.Struct]:
-    """The runs of fixed fields around the late ones, and the format that joins them all."""
+def _formats(file: str, kernel: str, late: tuple[str, ...], fixed: tuple[str, ...]) -> _Formats:
     (_, layout), unused = argument_of(file, kernel), [*late, *fixed]
-    runs, whole, late_found = [], "=", []
-    run, at = "=", 0
-    names: list[str] = []
-    for field in (*layout.fields, Field("", layout.size_bytes, "")):
-        name = next((name for name in unused if field.path.endswith(f".{name}")), "")
-        if name:
-            unused.remove(name)
-        elif field.path:
+    found: dict[str, Field] = {}
+    for field in layout.fields:
+        if not (name := next((n for n in unused if field.path.endswith(f".{n}")), "")):
             raise TypeError(f"{kernel} gets no value for its field {field.path[1:]}")
-        run, at = f"{run}{field.offset - at}x", field.offset + struct.calcsize(field.code)
-        if name in fixed:
-            run, names = run + field.code, [*names, name]
-        else:
-            runs.append((struct.Struct(run), _picker(names)))
-            whole, run, names = f"{whole}{struct.calcsize(run)}s{field.code}", "=", []
-            late_found.append(name)
-    if unused or late_found != [*late, ""]:
+        unused.remove(name)
+        found[name] = field
+    late_found = tuple(name for name in found if name in late)
+    if unused or late_found != late:
         raise TypeError(f"{kernel} lacks {unused}, or has {late} in the order {late_found}")
-    return runs, struct.Struct(whole)
+
+    def format_of(names: Sequence[str], between: str) -> struct.Struct:
+        text, at = "=", 0
+        for _, offset, code in (found[name] for name in names):
+            text, at = f"{text}{offset - at}{between}{code}", offset + struct.calcsize(code)
+        return struct.Struct(f"{text}{layout.size_bytes - at}{between}")
+
+    names = [name for name in found if name in fixed]
+    pick = itemgetter(*names) if len(names) > 1 else lambda given: tuple(given.values())
+    return _Formats(format_of(names, "x"), pick, format_of(late, "s"))
 
 
 def template(
@@ -108,7 +101,5 @@ def template(
 
     A field is named by the end of its path, such as `m` or `bias.stride`.
     """
-    runs, whole = _formats(file, kernel, late, tuple(fixed))
-    pieces: list[Any] = [0] * (2 * len(runs) - 1)
-    pieces[::2] = [run.pack(*pick(fixed)) for run, pick in runs]
-    return whole, tuple(pieces)
+    early, pick, whole = _formats(file, kernel, late, tuple(fixed))
+    return whole, whole.unpack(early.pack(*pick(fixed)))

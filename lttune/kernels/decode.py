@@ -3,14 +3,12 @@
 import math
 
 from lttune.core.call import Call
-from lttune.core.scheme import Scheme
 from lttune.core.space import Axis
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
-from lttune.kernels.binding import Bound, bind_gemm, gemm_build
+from lttune.kernels.binding import Bound, bind_gemm
 from lttune.kernels.family import KernelFamily, Params
-from lttune.kernels.quantize import QuantizeCall
 
 # tile_m, tile_n, warps and depth.
 _TILES = (
@@ -19,8 +17,6 @@ _TILES = (
 )  # fmt: skip
 # Above this M, every block reading all of x costs more than it saves.
 _MOST_TOKENS = 8
-# Likewise, up to so many tokens and int8 bytes, every block may quantise x for itself.
-_MOST_QUANTIZED_TOKENS, _MOST_QUANTIZED_BYTES = 2, 32 * 1024
 
 
 class Decode(KernelFamily):
@@ -42,23 +38,3 @@ class Decode(KernelFamily):
     def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
         function = Function(gpu, build, 32 * params["warps"], dependent=call.constant_weights)
         return bind_gemm(function, math.ceil(call.n / params["tile_n"]), call)
-
-
-def can_quantize(call: Call, first: QuantizeCall) -> bool:
-    """Whether the kernel should do `first` too."""
-    is_small = call.m <= _MOST_QUANTIZED_TOKENS and call.m * call.x_stride <= _MOST_QUANTIZED_BYTES
-    return (
-        is_small and call.inputs_are_aligned and first.scheme == Scheme(rotate=first.scheme.rotate)
-    )
-
-
-def quantizing_build(call: Call, first: QuantizeCall, params: Params) -> Build:
-    return gemm_build(call, "gemm/decode", **params, **first.rounding)
-
-
-def bind_quantizing(gpu: Gpu, call: Call, first: QuantizeCall, params: Params) -> Bound:
-    block = quantizing_build(call, first, params), 32 * params["warps"], call.m * call.x_stride
-    # No kernel of ours comes just before, so the one that does may have written the weights.
-    from_floats = call._replace(x_stride=first.x_stride, constant_weights=False)
-    blocks = math.ceil(call.n / params["tile_n"])
-    return bind_gemm(Function(gpu, *block, dependent=True), blocks, from_floats)

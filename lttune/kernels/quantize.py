@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from lttune.core.call import TermLayout, for_any_m
@@ -35,23 +36,21 @@ class QuantizeCall(NamedTuple):
     scheme: Scheme = Scheme()
     terms: tuple[TermLayout, ...] = ()  # The static scale and zero point.
 
-    @property
-    def rounding(self) -> dict[str, int | str]:
-        """The macros of rounding.cuh."""
-        item_bytes = ITEM_BYTES[self.dtype]
-        load_bytes = math.gcd(
-            16, self.x_alignment_bytes, self.k * item_bytes, self.x_stride * item_bytes
-        )
-        flags = {name: int(flag) for name, flag in zip(Scheme._fields, self.scheme, strict=True)}
-        return {"in_dtype": self.dtype, "width": load_bytes // item_bytes, **flags}
-
 
 @for_any_m
 def build(call: QuantizeCall) -> Build:
-    whole_pieces = int(not call.values_stride % _PIECE)
-    return Build.of("operands/quantize", whole_pieces=whole_pieces, **call.rounding)
+    item_bytes = ITEM_BYTES[call.dtype]
+    row_bytes = call.k * item_bytes, call.x_stride * item_bytes
+    return Build.of(
+        "operands/quantize",
+        in_dtype=call.dtype,
+        width=math.gcd(16, call.x_alignment_bytes, *row_bytes) // item_bytes,
+        whole_pieces=int(not call.values_stride % _PIECE),
+        **{name: int(flag) for name, flag in call.scheme._asdict().items()},
+    )
 
 
+@lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
 def bind(gpu: Gpu, call: QuantizeCall) -> Launch:
     # A few rows end sooner on many threads each; many rows need more loads in flight instead.
     per_warp = 32 * _PIECE * (1 if call.m <= gpu.sm_count else _HELD)

@@ -43,9 +43,15 @@ def launch(kind: ArrayKind, ready: Ready, at: Operands[int]) -> None:
     if ready.awaited:
         ready.catch_up(stream)
     launch_plan, scratch_bytes = ready.bound
-    # Scratch comes from the caller's allocator, which frees it in the order of this stream.
-    _owner, scratch = kind.scratch(scratch_bytes) if scratch_bytes else (None, 0)
-    launch_plan(stream, at, scratch)
+    if scratch_bytes:
+        # It comes from the caller's allocator, which reuses it in the order of this stream.
+        scratch = kind.scratch(scratch_bytes, stream)
+        try:
+            launch_plan(stream, at, int(scratch))
+        finally:
+            kind.release(scratch)
+    else:
+        launch_plan(stream, at, 0)
     if ready.tally:
         ready.tally()
 

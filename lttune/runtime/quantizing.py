@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands
@@ -24,7 +25,8 @@ _AFTER_W_SUMS = (0,) * (len(Operands._fields) - Operands._fields.index("w_sums")
 
 class _Quantizer(NamedTuple):
     gpu: Gpu
-    outputs: tuple[tuple[Any, ...], ...]  # The arguments that allocate each.
+    results: int
+    allocations: tuple[tuple[Any, ...], ...]  # Of the results, and then of any scratch memory.
     launch: quantize_kernel.Launch
 
 
@@ -38,9 +40,11 @@ def _prepare_quantize(
     given = Arguments(kind, operands(*layouts), operands(*alignments))
     call, gpu = quantize_call(given, *flags), driver.get_gpu(given.device)
     outputs = [((call.m, call.values_stride), "int8"), ((call.m,), "float32")]
-    outputs += [((call.m,), "int32")] * call.scheme.asymmetric
+    if call.scheme.asymmetric or call.scheme.per_tensor:
+        outputs += [((call.m,), "int32"), ((quantize_kernel.RANGES_BYTES,), "int8")]
     allocations = [(shape, dense_strides(shape), kind.dtype(dtype)) for shape, dtype in outputs]
-    return _Quantizer(gpu, tuple(allocations), quantize_kernel.bind(gpu, call))
+    launch_kernel = quantize_kernel.bind(gpu, call) if call.m else lambda *_: None
+    return _Quantizer(gpu, 2 + call.scheme.asymmetric, tuple(allocations), launch_kernel)
 
 
 def quantize(
@@ -68,23 +72,19 @@ def quantize(
     """
     flags = bool(pad), bool(per_tensor), bool(asymmetric or x_zero_point is not None), bool(rotate)
     kind, layouts, alignments, (x_at, scale, zero_point) = describe((x, x_scale, x_zero_point))
-    gpu, outputs, launch_kernel = _prepare_quantize(kind, layouts, alignments, *flags)
+    gpu, count, allocations, launch_kernel = _prepare_quantize(kind, layouts, alignments, *flags)
     if not kind.is_current(gpu.index):
         with kind.made_current(gpu):
             options = dict(zip(("pad", "per_tensor", "asymmetric", "rotate"), flags, strict=True))
             return quantize(x, x_scale=x_scale, x_zero_point=x_zero_point, **options)
-    if isinstance(layouts[1], type):
+    if x_scale is not None and isinstance(layouts[1], type):
         scale = number_bits(_X_SCALE, x_scale)
-    if isinstance(layouts[2], type):
+    if x_zero_point is not None and isinstance(layouts[2], type):
         zero_point = number_bits(_X_ZERO_POINT, x_zero_point)
-    results = [kind.empty(*output) for output in outputs]
-    if len(x):
-        _owner, ranges = kind.scratch(quantize_kernel.RANGES_BYTES) if per_tensor else (None, 0)
-        to = (*map(kind.address, results), 0)[:3]
-        launch_kernel(kind.stream(gpu.index), (x_at, *to, ranges, scale, zero_point))
-    if pad:
-        results[0] = results[0][:, : x.shape[1]]
-    return tuple(results)
+    arrays = (*starmap(kind.empty, allocations),)
+    to = (*map(kind.address, arrays), 0, 0)[:4]
+    launch_kernel(kind.stream(gpu.index), (x_at, *to, scale, zero_point))
+    return (arrays[0][:, : x.shape[1]], *arrays[1:count]) if pad else arrays[:count]
 
 
 def _rows(x: Layout) -> tuple[int, int] | None:

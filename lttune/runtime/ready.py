@@ -63,11 +63,14 @@ class Ready:
         with gpu.preparing():
             choice = choose(operation, call, rows, machine)
             problem, plan = choice._problem, choice.plan
+            ran: set[Plan] = set()
             if stand_ins := operation.stand_ins(machine, call):
                 general = operation.builds(call, stand_ins[-1])
-                ran = _plans_that_ran(gpu, problem.k, problem.n, *general)
-                plan = self._plan_for_now(machine, _Awaited(operation, call, plan, ran), stand_ins)
+                if plan not in (ran := _plans_that_ran(gpu, problem.k, problem.n, *general)):
+                    best = _Awaited(operation, call, plan, ran)
+                    plan = self._plan_for_now(machine, best, stand_ins)
             self.bound = operation.bind(machine, call, plan)
+            ran.add(plan)
         log_choice(choice, rows)
         if problem.operations and (recorder := current_recorder()):
             self.tally = recorder.counter(problem, choice.cached)
@@ -80,12 +83,10 @@ class Ready:
             operation.bind(machine, call, general)
             ran.add(general)
         if _is_waiting.get() or self._are_ready(builds):
-            ran.add(plan)
             return plan
         compiling.start(self.gpu, builds)
         self.awaited = best
-        loaded = (p for p in stand_ins if p in ran and self._are_ready(operation.builds(call, p)))
-        return next(loaded, general)
+        return next(stand_in for stand_in in stand_ins if stand_in in ran)
 
     def _are_ready(self, builds: Sequence[Build]) -> bool:
         return all(compiling.is_ready(self.gpu, build) for build in builds)

@@ -156,7 +156,7 @@ def test_a_graph_follows_the_routing_of_each_replay(torch):
 )
 def test_tune_then_run(cupy, tmp_path, caplog, flags):
     path = str(tmp_path / "cache.csv")
-    tune = ["tune", "--m=5,2100", "--k=64", "--n=24", *flags.split(), "-o", path]
+    tune = ["tune", "--m=5,1500", "--k=64", "--n=24", *flags.split(), "-o", path]
     result = CliRunner().invoke(main, tune, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     assert "wrong" not in result.output
@@ -169,7 +169,7 @@ def test_tune_then_run(cupy, tmp_path, caplog, flags):
         check_experts(cupy, 700, 64, 24, 1, cache=cache)
     else:
         check_rulebook(dtype, 64, 24, 1, cache=cache)
-    assert "tuned at M=2100" in caplog.messages[-1]
+    assert "tuned at M=1500" in caplog.messages[-1]
 
 
 def test_wrong_arguments_are_named(cupy):

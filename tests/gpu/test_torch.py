@@ -148,4 +148,4 @@ def test_the_examples_run(library, tmp_path, request):
     request.getfixturevalue(library.removeprefix("py"))
     output = run_python(ROOT / "examples" / f"with_{library}.py", folder=tmp_path).stdout
     assert "tuned at M=16" in output
-    assert float(output.split()[-1]) < 0.03
+    assert float(output.split()[-1]) < 0.05

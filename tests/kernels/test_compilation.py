@@ -18,7 +18,7 @@ from lttune.core.resources import data_folder
 from lttune.core.scheme import Scheme
 from lttune.cuda import nvrtc
 from lttune.cuda.checking import reference, workbench
-from lttune.kernels import decode, fused, gather_tiles, quantize, realign
+from lttune.kernels import fused, gather_tiles, quantize, realign
 from lttune.kernels.binding import gemm_build
 from lttune.kernels.quantize import QuantizeCall
 from lttune.ops import GATHER
@@ -80,10 +80,6 @@ def all_jobs():
         for plan, arch in in_turns(tiles(name), ONLY_ON[name]):
             call = next(call for call in turns if fused.fits(GPU_OF[arch], call, plan))
             jobs.append((fused.builds(call, plan)[0], arch))
-    call = calls(DEQUANT_DTYPES)[0]
-    for rotate, arch in (False, 90), (True, 86):
-        first = QuantizeCall(1, 4096, "bfloat16", 4096, 256, 4096, Scheme(rotate=rotate))
-        jobs.append((decode.quantizing_build(call, first, tiles("decode")[0].settings), arch))
     return [*jobs, *gather_jobs()]
 
 

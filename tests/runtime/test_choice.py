@@ -67,6 +67,9 @@ def chosen(m, form, rows, gpu=H100, **more):
         (65, GEMM, [row(64, GEMM, TUNED), row(4096, GEMM, REFUSED)], TUNED, "tuned at M=64"),
         (4, CONSTANT, [row(2048, CONSTANT, WIDE), row(4, DEQUANT, TUNED)], TUNED, "tuned at M=4"),
         (2048, CONSTANT, [row(1, CONSTANT, TUNED), row(2048, DEQUANT, WIDE)], WIDE, "tuned at"),
+        (2048, CONSTANT, [row(2048, DEQUANT, WIDE, 1.02)], "hopper", "too small to carry over"),
+        (2048, CONSTANT, [row(2048, DEQUANT, WIDE, 1.1)], WIDE, "tuned at"),
+        (2048, CONSTANT, [row(2048, CONSTANT, WIDE, 1.02)], WIDE, "tuned at"),
         # A tile is passed over where its last wave wastes more than it gained.
         (2048, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], WIDE, "tuned at M=2048"),
         (1900, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], WIDE, "tuned at M=2048"),

@@ -27,6 +27,7 @@ def test_a_layer_quantises_into_padded_scratch_and_multiplies_that(dry, torch, l
     assert (second["x_scale.data"], second["x_scale.stride"]) == (first["scales"], 1)
     assert (second["out"], second["bias.data"]) == (y.data_ptr(), bias.data_ptr())
     assert first["scales"] >= first["values"] + 10 * 1008
+    assert not dry.lent
 
 
 def test_a_static_asymmetric_layer(dry, torch, linear):
@@ -49,14 +50,6 @@ def test_one_range_for_the_tensor_takes_a_first_pass(dry, torch, linear):
         ("find_ranges", 256),
         ("quantize", 300),
     ]
-
-
-def test_one_token_takes_one_launch(dry, torch, linear):
-    x = torch.ones(1, 1, 1001)
-    linear(x)
-    (launch,) = dry.launches
-    assert (launch.fields["x"], launch.shared_bytes) == (x.data_ptr(), 1008)
-    assert not launch.fields["constant_weights"]
 
 
 @pytest.mark.parametrize(

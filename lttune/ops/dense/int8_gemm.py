@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lttune.cache.entry import Entry, Role
 from lttune.core.call import Call
-from lttune.core.plan import Fit, LtPlan, Plan
+from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
 from lttune.core.problem import Problem
 from lttune.core.scheme import ROW_BYTES
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
@@ -16,6 +16,9 @@ from lttune.kernels import fused
 from lttune.kernels.binding import Bound
 from lttune.ops.dense import lt_plans
 from lttune.ops.operation import Operation
+
+# constant_weights changes which tiles lead: a narrow winner without it can lose a fifth with it.
+_GAIN_THAT_CARRIES_OVER = 1.05
 
 
 class Int8Gemm(Operation[Call]):
@@ -66,6 +69,12 @@ class Int8Gemm(Operation[Call]):
     def doubt(self, machine: Machine, call: Call, row: Entry) -> str | None:
         if row.problem.op != self.name and self._prefers_fused(machine, call):
             return f"the cache has only {row.problem.op} rows, which never raced a fused kernel"
+        is_other_variant = isinstance(row.plan, KernelPlan) and row.problem.variant != str(
+            call.variant
+        )
+        is_slight = is_other_variant and row.speedup and row.speedup < _GAIN_THAT_CARRIES_OVER
+        if is_slight and row.plan != self.default(machine, call):
+            return "the row differs in constant_weights, and its gain is too small to carry over"
         if isinstance(row.plan, LtPlan) and self._outruns_cublaslt(machine, call):
             return "cuBLASLt is slow on rows that are not aligned"
         if row.role is Role.PADDLE and machine.gpu.arch >= FIRST_ARCH_WITH_CLUSTERS:

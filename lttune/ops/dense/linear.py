@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands, TermLayout
 from lttune.core.dtypes import DEQUANT_DTYPES
-from lttune.core.plan import KernelPlan, Plan
+from lttune.core.plan import Plan
 from lttune.core.scheme import Scheme, padded_length
 from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
 from lttune.errors import ArgumentError
-from lttune.kernels import decode, quantize
+from lttune.kernels import quantize
 from lttune.kernels.binding import Bound, aligned
 from lttune.kernels.quantize import QuantizeCall
 from lttune.ops.arguments import Arguments, Array
@@ -50,18 +50,11 @@ class Linear(GemmDequant):
     def __init__(self, first: QuantizeCall) -> None:
         self._first = first
 
-    def _quantizes_itself(self, call: Call, plan: Plan) -> bool:
-        return plan.family == decode.Decode.name and decode.can_quantize(call, self._first)
-
     def builds(self, call: Call, plan: Plan) -> Sequence[Build]:
-        if isinstance(plan, KernelPlan) and self._quantizes_itself(call, plan):
-            return [decode.quantizing_build(call, self._first, plan.settings)]
         return [*super().builds(call, plan), quantize.build(self._first)]
 
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
         first = self._first
-        if isinstance(plan, KernelPlan) and self._quantizes_itself(call, plan):
-            return decode.bind_quantizing(machine.gpu, call, first, plan.settings)
         gemm, values_bytes = super().bind(machine, call, plan), first.m * first.values_stride
         steps = _Steps(quantize.bind(machine.gpu, first), gemm, values_bytes, 4 * first.m)
         return Bound(steps, steps.own_bytes + gemm.scratch_bytes)
