@@ -72,25 +72,6 @@ __device__ inline void store_column(const Gemm& gemm, int token, int channel, ui
   }
 }
 
-// The same for a warp that holds 32 adjacent channels, of which this lane's is number `place`.
-// Memory is written in sectors of 32 bytes, and a part of one costs a read too. So the lanes in a
-// token's last, partial sector wait for the next 32 channels, and now store those `before`.
-__device__ inline void store_column(const Gemm& gemm, int token, int channel, int place,
-                                    uint4 words, uint4 before, bool is_first, bool is_last) {
-  const uint32_t pairs[] = {words.x, words.y, words.z, words.w};
-  const uint32_t pairs_before[] = {before.x, before.y, before.z, before.w};
-  const int count = channel < gemm.n ? gemm.m - token : 0;
-  const int count_before = !is_first && channel - 32 < gemm.n ? gemm.m - token : 0;
-  uint16_t* to = static_cast<uint16_t*>(gemm.out) + token * gemm.out_stride + channel;
-#pragma unroll
-  for (int i = 0; i < 8; ++i, to += gemm.out_stride) {
-    const bool waits = 2 * place - int(reinterpret_cast<uint64_t>(to) % 32) > 32;
-    const uint32_t pair = waits ? pairs_before[i / 2] : pairs[i / 2];
-    if (i < (waits ? count_before : count)) to[waits ? -32 : 0] = pair >> i % 2 * 16;
-    if (is_last && waits && i < count) *to = pairs[i / 2] >> i % 2 * 16;
-  }
-}
-
 // The order in which tiles are visited: down a band of `band` tiles along M, then across N, so
 // that the tiles in flight at one time share rows of x and w in L2.
 __device__ inline int2 raster_tile(uint32_t index, uint32_t tiles_m, uint32_t tiles_n,

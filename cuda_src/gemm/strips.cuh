@@ -112,8 +112,8 @@ struct Strip {
     }
   }
 
-  // `corner` is the strip's, within y. `chunk` must be a constant, and they go in order.
-  __device__ void store(int chunk, const Gemm& gemm, int2 corner, int lane) {
+  // `corner` is the strip's, within y. `chunk` must be a constant.
+  __device__ void store(int chunk, const Gemm& gemm, int2 corner, int lane) const {
     __builtin_assume(lane >= 0);
     if constexpr (kOutIsHalf) {
       // Lane 4g + t gets row g of the chunk's block t. That row is a token's eight channels if
@@ -126,12 +126,6 @@ struct Strip {
       const int2 block = corner + block_place(chunk, lane % 4);
       if constexpr (WHOLE_VECTORS) {
         store_vector(gemm, block.x + lane / 4, block.y, row);
-      } else if (is_wide(chunk)) {
-        uint32_t* const own = words + 4 * chunk;
-        const uint32_t* const last = chunk < 2 ? own : own - 8;
-        own[0] = row.x, own[1] = row.y, own[2] = row.z, own[3] = row.w;
-        store_column(gemm, block.x, block.y + lane / 4, lane % 4 * 8 + lane / 4, row,
-                     {last[0], last[1], last[2], last[3]}, chunk < 2, !is_wide(chunk + 2));
       } else {
         store_column(gemm, block.x, block.y + lane / 4, row);
       }

@@ -208,10 +208,7 @@ __device__ inline Grid quantize_row(const char* row, int k, Range range, Grid gi
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) raw[i] = RawPiece::load(row, k, index(i));
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const bool warp_has_any = index(i) - int(threadIdx.x % kWarpSize) < pieces;
-    if (warp_has_any) range.add(held[i] = unpack(raw[i], k, index(i)));
-  }
+  for (int i = 0; i < kHeld; ++i) range.add(held[i] = unpack(raw[i], k, index(i)));
   for_each_piece(row, k, first_not_held, [&](const Piece& piece, int) { range.add(piece); });
   range.join_block();
 
