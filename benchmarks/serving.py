@@ -48,18 +48,26 @@ def stalls():
     ms, x = random.Random(0).sample(range(2, 4097), NEW_MS), floats(4096 * 14336)
     floats(2**29)  # Fills PyTorch's pool, as a server's first and largest batch does.
 
-    def run(m, layer):
-        rows = x[: m * layer.in_features].view(m, -1)
-        started = time.perf_counter()
-        y = layer(rows)
-        return 1e6 * (time.perf_counter() - started), y.view(torch.int16).sum().item()
+    def run(m):
+        """A forward pass: each layer's microseconds, and the sums of their outputs."""
+        times, outputs = [], []
+        for layer in layers:
+            rows = x[: m * layer.in_features].view(m, -1)
+            started = time.perf_counter()
+            outputs.append(layer(rows))
+            times.append(1e6 * (time.perf_counter() - started))
+        return times, [y.view(torch.int16).sum().item() for y in outputs]
+
+    def run_all():
+        times, sums = zip(*map(run, ms), strict=True)
+        return [us for each in times for us in each], sums
 
     def standing_in():
         return sum(type(each) is Ready and bool(each.awaited) for each in gc.get_objects())
 
-    first = [run(1, layer)[0] / 1e6 for layer in layers]
+    first = [us / 1e6 for us in run(1)[0]]
     gc.collect()
-    times, sums = zip(*(run(m, layer) for m in ms for layer in layers), strict=True)
+    times, sums = run_all()
     print(
         f"first calls {', '.join(f'{s:.2f}' for s in first)} s. {len(times)} new calls: median "
         f"{statistics.median(times):.0f} us, longest {max(times) / 1e3:.1f} ms, "
@@ -68,7 +76,7 @@ def stalls():
     deadline = time.monotonic() + 60
     while standing_in() and time.monotonic() < deadline:
         time.sleep(1)
-        again, later_sums = zip(*(run(m, layer) for m in ms for layer in layers), strict=True)
+        again, later_sums = run_all()
         if later_sums != sums:
             raise SystemExit("a stand-in gave other bits than the chosen plan")
         print(f"again: longest {max(again) / 1e3:.1f} ms, {standing_in()} still on a stand-in")

@@ -12,8 +12,9 @@
 
 namespace lttune::detail {
 
-// Far beyond its M, a row says nothing: a plan for 64 tokens can be many times too slow at 4096.
-inline constexpr std::int64_t kMaxMFactor = 2;
+// Far from its M, a row says nothing: a plan for 64 tokens can be many times too slow at 4096, and
+// the other way round. Up to a few tokens, all M are alike.
+inline constexpr std::int64_t kMaxMFactor = 2, kFewTokens = 8;
 
 struct Selection {
   std::optional<LtPlan> plan;
@@ -36,8 +37,11 @@ inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k,
   };
   auto nearest = kinship(*rows[0]);
   for (const Entry* row : rows) nearest = std::max(nearest, kinship(*row));
-  const Entry entry = *closest(where(rows, [&](const Entry& e) { return kinship(e) == nearest; }),
-                               m, form.out_dtype);
+  const Candidates local = where(rows, [&](const Entry& e) { return kinship(e) == nearest; });
+  const Candidates near = where(local, [&](const Entry& e) {
+    return m <= kMaxMFactor * e.m && e.m <= std::max(kMaxMFactor * m, kFewTokens);
+  });
+  const Entry entry = *closest(near.empty() ? local : near, m, form.out_dtype);
 
   // Paddle's rows name no machine, and our kernels do not depend on cuBLASLt.
   const bool same_version = !entry.lt_plan || entry.cublaslt == cublaslt;
@@ -48,6 +52,10 @@ inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k,
   }
   if (m > kMaxMFactor * entry.m) {
     return {std::nullopt, "the cache is tuned only up to M=" + std::to_string(entry.m)};
+  }
+  if (near.empty()) {
+    return {std::nullopt,
+            "the cache has no row near this M; the next is M=" + std::to_string(entry.m)};
   }
   if (!entry.lt_plan) {
     return {std::nullopt,

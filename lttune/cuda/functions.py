@@ -86,11 +86,9 @@ class Function(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    launch_kernel: Callable[..., int]
-    handle: c_void_p
-    sizes: bytes  # These two are the rest of _CONFIG.
-    attributes: bytes
-    config: Any  # It owns the memory that `attributes` points to.
+    # cuLaunchKernelEx, the kernel's handle, and the rest of _CONFIG. A plain tuple unpacks faster.
+    parts: tuple[Callable[..., int], c_void_p, bytes, bytes]
+    config: Any  # It owns the memory that the last of them points to.
     build: Build
 
 
@@ -101,7 +99,7 @@ def _loaded(function: Function) -> _Loaded:
     config = launch_config((1, 1, 1, threads, 1, 1, shared_bytes), 0, listed)
     _, sizes, _, rest = _CONFIG.unpack(string_at(config.getPtr(), _CONFIG.size))
     handle = c_void_p(load(gpu, build, name or build.name))
-    return _Loaded(load_driver().cuLaunchKernelEx, handle, sizes, rest, config, build)
+    return _Loaded((load_driver().cuLaunchKernelEx, handle, sizes, rest), config, build)
 
 
 class Launcher:
@@ -119,14 +117,13 @@ class Launcher:
         self._loaded, self._blocks, self._format, self._pieces = loaded, blocks, whole, pieces
 
     def __call__(self, stream: int, late: Sequence[Any]) -> None:
-        launch_kernel, handle, sizes, listed, _, build = self._loaded
-        pieces = [*self._pieces]
+        launch_kernel, handle, sizes, listed = self._loaded.parts
+        pieces, argument = [*self._pieces], c_char_p()
         pieces[1::2] = late
+        argument.value = self._format.pack(*pieces)  # Twice as fast as through the constructor.
         config = _CONFIG.pack(self._blocks, sizes, stream, listed)
-        if status := launch_kernel(
-            config, handle, byref(c_char_p(self._format.pack(*pieces))), None
-        ):
-            raise driver.failure("cuLaunchKernelEx", status, build)
+        if status := launch_kernel(config, handle, byref(argument), None):
+            raise driver.failure("cuLaunchKernelEx", status, self._loaded.build)
 
 
 @cache
@@ -140,23 +137,30 @@ def resident_clusters(function: Function) -> int:
         return int(driver.call("cuOccupancyMaxActiveClusters", handle, config, about=build))
 
 
-@lru_cache(maxsize=4096)
-def tensor_map(address: int, rows: int, row_bytes: int, stride_bytes: int, box_rows: int) -> bytes:
-    """Describe an int8 matrix to TMA, in swizzled boxes of `box_rows` by 128 bytes."""
+@cache
+def _map_style() -> tuple[Any, ...]:
+    """The arguments that are the same for every tensor map."""
     api = bindings("driver")
-    encoded = driver.call(
-        "cuTensorMapEncodeTiled",
+    return (
         api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        2,
-        address,
-        [api.cuuint64_t(row_bytes), api.cuuint64_t(rows)],
-        [api.cuuint64_t(stride_bytes)],
-        [api.cuuint32_t(128), api.cuuint32_t(box_rows)],
         [api.cuuint32_t(1)] * 2,
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        about=f"{rows} rows of {row_bytes} bytes",
+    )
+
+
+@lru_cache(maxsize=4096)
+def tensor_map(address: int, rows: int, row_bytes: int, stride_bytes: int, box_rows: int) -> bytes:
+    """Describe an int8 matrix to TMA, in swizzled boxes of `box_rows` by 128 bytes."""
+    api, (dtype, *style) = bindings("driver"), _map_style()
+    sizes, strides = (
+        [api.cuuint64_t(row_bytes), api.cuuint64_t(rows)],
+        [api.cuuint64_t(stride_bytes)],
+    )
+    box, about = [api.cuuint32_t(128), api.cuuint32_t(box_rows)], (rows, row_bytes)
+    encoded = driver.call(
+        "cuTensorMapEncodeTiled", dtype, 2, address, sizes, strides, box, *style, about=about
     )
     return string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)

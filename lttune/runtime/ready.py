@@ -46,6 +46,7 @@ class _Awaited(NamedTuple):
     operation: Runnable[Any]
     call: Any
     plan: Plan
+    builds: Sequence[Build]
     ran: set[Plan]
 
 
@@ -67,7 +68,7 @@ class Ready:
             if stand_ins := operation.stand_ins(machine, call):
                 general = operation.builds(call, stand_ins[-1])
                 if plan not in (ran := _plans_that_ran(gpu, problem.k, problem.n, *general)):
-                    best = _Awaited(operation, call, plan, ran)
+                    best = _Awaited(operation, call, plan, operation.builds(call, plan), ran)
                     plan = self._plan_for_now(machine, best, stand_ins)
             self.bound = operation.bind(machine, call, plan)
             ran.add(plan)
@@ -76,8 +77,7 @@ class Ready:
             self.tally = recorder.counter(problem, choice.cached)
 
     def _plan_for_now(self, machine: Machine, best: _Awaited, stand_ins: Sequence[Plan]) -> Plan:
-        (operation, call, plan, ran), general = best, stand_ins[-1]
-        builds = operation.builds(call, plan)
+        (operation, call, plan, builds, ran), general = best, stand_ins[-1]
         if not ran:
             compiling.compile_all(self.gpu, [*builds, *operation.builds(call, general)])
             operation.bind(machine, call, general)
@@ -86,7 +86,7 @@ class Ready:
             return plan
         compiling.start(self.gpu, builds)
         self.awaited = best
-        return next(stand_in for stand_in in stand_ins if stand_in in ran)
+        return next(filter(ran.__contains__, stand_ins)) if len(ran) > 1 else general
 
     def _are_ready(self, builds: Sequence[Build]) -> bool:
         return all(compiling.is_ready(self.gpu, build) for build in builds)
@@ -95,9 +95,9 @@ class Ready:
         """Let the chosen plan take over if it is compiled. A graph would keep a stand-in."""
         if (awaited := self.awaited) is None:
             return  # Another thread was first.
-        operation, call, plan, ran = awaited
+        operation, call, plan, builds, ran = awaited
         must_wait = _is_waiting.get() or driver.is_capturing(stream)
-        if must_wait or self._are_ready(operation.builds(call, plan)):
+        if must_wait or self._are_ready(builds):
             with self.gpu.preparing():
                 self.bound = operation.bind(machine_of(self.gpu), call, plan)
             ran.add(plan)

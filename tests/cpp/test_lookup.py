@@ -7,7 +7,7 @@ import pytest
 
 import lttune
 from lttune.cache.entry import Origin, Role, Source
-from lttune.cache.selection import select
+from lttune.cache.selection import reaches_down_to, select
 from lttune.core.plan import KernelPlan, LtPlan
 from lttune.core.problem import Problem
 from lttune.core.resources import data_folder
@@ -109,6 +109,8 @@ def python_selection(cache, shape, here, form):
         return ("the cache has no gemm row for this K and N",)
     if shape[0] > 2 * row.m:
         return (f"the cache is tuned only up to M={row.m}",)
+    if not reaches_down_to(row, shape[0]):
+        return (f"the cache has no row near this M; the next is M={row.m}",)
     if isinstance(row.plan, KernelPlan):
         return ("the row is for lttune's decode kernel, which runs only from Python",)
     return f"tuned at M={row.m}", *plan_fields(row.plan)

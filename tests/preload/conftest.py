@@ -43,7 +43,7 @@ def cache(tmp_path_factory):
     """K tells the layers apart: 512 has every form, and 64 needs workspace."""
     here = replace(H100, cublaslt=cublaslt.version())
     rows = [entry(16, kind=("gemm", *form), plan=LtPlan(0, tile=t)) for t, form in FORMS.items()]
-    rows += [entry(m, 64, plan=LtPlan(0, tile=8, split_k=2)) for m in (16, 2**16)]
+    rows += [entry(m, 64, plan=LtPlan(0, tile=8, split_k=2)) for m in (16, 128, 2**16)]
     rows += [entry(16, 96, plan=KernelPlan.of("decode"))]
     rows = [row._replace(origin=here) for row in rows]
     rows += [entry(16, 128, origin=replace(H100, cublaslt="11.0.0"))]

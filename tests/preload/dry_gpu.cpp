@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr int kRefusedM = 7, kFailingM = 9;
+constexpr int kRefusedM = 10, kFailingM = 9;
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 std::mutex lock;
 std::set<const void*> busy_workspaces;
