@@ -21,7 +21,7 @@ from benchmarks import harness, remote
 from lttune.core.resources import data_folder
 from tests.plain_int8 import plain_twin
 
-PROMPT, NEW_TOKENS, PREFILL, BATCHES = 32, 64, 2048, (1, 16)
+PROMPT, NEW_TOKENS, PREFILL, BATCHES, ROUNDS = 32, 64, 2048, (1, 16), 11
 EIGHT_B = json.loads((data_folder("shapes") / "llama-3.1-8b.json").read_bytes())
 SIZES = {
     "1B": EIGHT_B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
@@ -69,7 +69,7 @@ def eager(size, cache):
             "lttune": partial(generate_ms, ours, *sizes),
             "bf16": partial(generate_ms, bf16, *sizes),
         }
-        show(f"{size}, eager, {label}", remote.race(sides, 5))
+        show(f"{size}, eager, {label}", remote.race(sides, ROUNDS))
 
 
 class Compiled:
@@ -102,7 +102,7 @@ def compiled(cache):
         print("compiled against eager logits:", {key: round(e, 3) for key, e in errors.items()})
         for batch in BATCHES:
             sides = {side: partial(started[side, batch], "ms") for side in ("lttune", "bf16")}
-            show(f"8B, compiled, batch {batch}", remote.race(sides, 5))
+            show(f"8B, compiled, batch {batch}", remote.race(sides, ROUNDS))
     # Compiling changes how the steps between the layers round. Unrelated logits would give 1.4.
     if not max(errors.values()) < 0.3:
         raise SystemExit("a compiled model disagrees with its eager self")

@@ -28,7 +28,7 @@ class _Gemm(NamedTuple):
 
 def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
     """Each different call that the model makes, and a function that makes it."""
-    joined = {part: join for join in joins(model) for _, part, _ in join.parts}
+    joined = {part: join for join in joins(model) for part in join.parts.values()}
     gemms: dict[_Gemm, Callable[[Tensor], Tensor]] = {}
     for layer in layers_of(model).values():
         runner, device = joined.get(layer, layer), layer.weight_scale.device

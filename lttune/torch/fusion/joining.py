@@ -22,35 +22,57 @@ _STATIC_TERMS = ("input_scale", "input_zero_point")
 _log = logging.getLogger("lttune")
 
 
+class _Buffers(dict[str, Any]):
+    """A sibling's `_buffers`, which lists in `changed` those that are no longer the join's.
+
+    Comparing them at each call instead would cost a compiled model a guard for each.
+    """
+
+    def __init__(self, held: dict[str, Any], name: str, changed: list[str]) -> None:
+        super().__init__(held)
+        self._name, self._changed = name, changed
+        self._ids = {term: id(tensor) for term, tensor in held.items()}
+
+    def __setitem__(self, term: str, tensor: Any) -> None:
+        super().__setitem__(term, tensor)
+        key = f"{self._name}.{term}"
+        if key in self._changed:
+            self._changed.remove(key)
+        if id(tensor) != self._ids.get(term):
+            self._changed.append(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class Join:
     """Siblings as one layer. Their own buffers become views of its tensors, so each still works
     alone, loads and saves as before, and no weight is held twice."""
 
     def __init__(self, layers: dict[str, Int8Linear]) -> None:
-        parts = list(layers.values())
-        self.first, self.sizes = parts[0], [part.out_features for part in parts]
+        self.parts, parts = layers, list(layers.values())
+        self.sizes = [part.out_features for part in parts]
         self.out_features = sum(self.sizes)
         self.weight = padded(torch.cat([part._buffers["weight"] for part in parts]))
         self.scale, self.bias, self.w_sums = (
             _concatenated(parts, name) for name in ("weight_scale", "bias", "w_sums")
         )
-        self.input_scale, self.input_zero_point = (self.first._buffers[n] for n in _STATIC_TERMS)
+        static = {name: parts[0]._buffers[name] for name in _STATIC_TERMS}
+        self.input_scale, self.input_zero_point = static.values()
         wholes = {
             "weight": self.weight,
             "weight_scale": self.scale,
             "bias": self.bias,
             "w_sums": self.w_sums,
         }
-        start = 0
-        for part in parts:
+        self._changed: list[str] = []
+        self._views, start = [], 0  # While they live, no other tensor can have their ids.
+        for name, part in layers.items():
             held, rows = part._buffers, slice(start, start := start + part.out_features)
-            held.update({n: whole[rows] for n, whole in wholes.items() if held[n] is not None})
-            held.update({name: self.first._buffers[name] for name in _STATIC_TERMS})
+            views = {n: whole[rows] for n, whole in wholes.items() if held[n] is not None}
+            self._views.append(held | views | static)
+            part._buffers = _Buffers(self._views[-1], name, self._changed)
             part.joined_features = self.out_features
-        self.parts = [
-            (name, part, [(term, part._buffers[term]) for term in (*wholes, *_STATIC_TERMS)])
-            for name, part in layers.items()
-        ]
         # A slice may change the last bit of what reads it: other libraries' kernels choose their
         # code by alignment, and the CPU's by where a row ends.
         self.slices = self.weight.is_cuda and not any(size % ROW_BYTES for size in self.sizes)
@@ -58,16 +80,12 @@ class Join:
     def is_current(self, owner: nn.Module) -> bool:
         """False once a sibling has been replaced, hooked, patched or given other tensors."""
         children = owner._modules
-        for name, part, terms in self.parts:
+        for name, part in self.parts.items():
             if children[name] is not part or part._forward_hooks or part._forward_pre_hooks:
                 return False
             if "forward" in part.__dict__:
                 return False
-            held = part._buffers
-            for term, tensor in terms:
-                if held[term] is not tensor:
-                    return False
-        return True
+        return not self._changed
 
     def __call__(self, owner: nn.Module, x: Tensor) -> tuple[Tensor, ...] | None:
         """Each sibling's output, or None if the owner must call them one by one."""
@@ -77,7 +95,7 @@ class Join:
         return tuple(split(self.forward(x), self.sizes, -1))
 
     def forward(self, x: Tensor) -> Tensor:
-        first = self.first
+        first = next(iter(self.parts.values()))
         return int8_linear(
             x,
             self.weight,
@@ -130,7 +148,7 @@ class Owner(nn.Module):  # type: ignore[misc]
             layers = {name: self._modules.get(name) for name in names}
             for layer in layers.values():
                 if isinstance(layer, Int8Linear):
-                    layer.joined_features = None
+                    layer.joined_features, layer._buffers = None, dict(layer._buffers)
             kinds = set(map(_kind, layers.values()))
             joins[index] = Join(layers) if len(kinds) == 1 and None not in kinds else _unjoined
         self._joins = tuple(joins)

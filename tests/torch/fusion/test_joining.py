@@ -65,7 +65,7 @@ def test_a_model_stays_joined_and_holds_each_weight_once(change, gemms):
     assert gemms == JOINED
     assert torch.equal(found, logits(convert(tiny())))
     for join in joins(model):
-        for _, part, _ in join.parts:
+        for part in join.parts.values():
             assert part.weight.untyped_storage().data_ptr() == join.weight.data_ptr()
 
 
@@ -147,6 +147,22 @@ def test_a_compiled_module_sees_a_siblings_new_weights():
     mlp.up_proj.weight = torch.randn(88, 64)
     assert torch.equal(compiled(x), mlp(x))
     assert not torch.equal(compiled(x), before)
+
+
+@pytest.mark.parametrize("place", ["nowhere", "inside", "outside"])
+def test_weights_that_are_lent_for_one_call(place):
+    """`place` is where the compiler is."""
+    fused, separate = (convert(tiny(), fuse=on).model.layers[0].mlp for on in (True, False))
+    x, lent = torch.randn(3, 64), {"up_proj.weight_scale": torch.rand(88)}
+    options, call = {"fullgraph": True, "backend": "aot_eager"}, torch.func.functional_call
+    expected = call(separate, lent, x)
+    if place == "inside":
+        fused.compile(**options)
+    fused(x)
+    lending = torch.compile(lambda *a: call(*a), **options) if place == "outside" else call
+    assert torch.equal(lending(fused, lent, x), expected)
+    assert torch.equal(fused(x), separate(x))
+    assert joins(fused)
 
 
 @pytest.mark.parametrize("strict", [False, True])
