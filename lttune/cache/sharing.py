@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import lock_descriptor, unlock_descriptor
 
+from lttune.core.forks import after_fork
+
 # A lock holds no data, and a cache is often opened to the team only after its lock was made. So
 # anyone may take the lock, and the cache's own mode says who may write.
 _LOCK_MODE = 0o666
@@ -52,8 +54,7 @@ def _close_inherited_locks() -> None:
         os.close(_open_locks.pop())
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_locks)
+after_fork(_close_inherited_locks)
 
 
 def copy_access(source: Path, target: Path) -> None:

@@ -6,6 +6,7 @@ import click
 
 from lttune.cache.writing import check_writable, replace_file
 from lttune.cli.output import note
+from lttune.cli.paths import FILE
 from lttune.workloads.capture import capture_shapes
 
 
@@ -14,7 +15,7 @@ from lttune.workloads.capture import capture_shapes
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=FILE,
     required=True,
     help="The shapes file to write, or an earlier capture to replace.",
 )

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 
+from lttune.core.forks import after_fork
 from lttune.cuda import nvrtc, store
 from lttune.cuda.driver import Gpu
 from lttune.cuda.nvrtc import Build
@@ -82,7 +83,7 @@ class _Background:
 _background = _Background()
 atexit.register(_background.stop)
 # A child has none of its parent's threads, and must not wait for their turns.
-os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
+after_fork(lambda: _Background.__init__(_background))
 
 
 def start(gpu: Gpu, builds: Iterable[Build]) -> None:

@@ -11,6 +11,7 @@ from lttune.cache import buckets, paddle
 from lttune.cache.entry import Settings
 from lttune.cache.lookup import load
 from lttune.core.problem import Problem, Shape, checked_size
+from lttune.core.resources import user_path
 from lttune.errors import ArgumentError, CacheWarning
 from lttune.ops import GEMM
 from lttune.tuning.backends.live import LiveBackend
@@ -58,7 +59,11 @@ def _job(
         raise ArgumentError("exactly one of is_test and is_read_from_file must be true")
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"path must name a file, not {path!r}")
-    return grid(paddle_ms(first[0], last[0]), zip(ks, ns, strict=True)), Path(path), bool(is_test)
+    return (
+        grid(paddle_ms(first[0], last[0]), zip(ks, ns, strict=True)),
+        user_path(path),
+        bool(is_test),
+    )
 
 
 def _job_from_one(

@@ -22,6 +22,7 @@ from lttune.cache.writing import (
     locked,
     replace_file,
 )
+from lttune.core.forks import after_fork
 from lttune.core.problem import Problem
 from lttune.core.resources import real_path, user_path
 from lttune.core.table import open_table, whole_number
@@ -53,7 +54,7 @@ class Recorder:
         self._locked = partial(locked, self._path, "record shapes in")
         self._start_anew()
         self._rewrite()
-        os.register_at_fork(after_in_child=self._start_anew)
+        after_fork(self._start_anew)
 
     def _start_anew(self) -> None:
         """Also for a forked child: the counts are its parent's, whose threads may hold the lock."""

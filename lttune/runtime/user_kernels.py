@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 from lttune.cache.entry import Entry, Settings
 from lttune.cache.lookup import Cache
 from lttune.cache.writing import CacheFile
 from lttune.core.plan import KernelPlan, Plan
+from lttune.core.resources import user_path
 from lttune.cuda import driver
 from lttune.cuda.machine import machine_of
 from lttune.errors import ArgumentError, CacheWarning
@@ -150,7 +150,7 @@ class Kernel:
             if not isinstance(amount, Real) or not 0 <= float(amount) < math.inf:
                 raise ArgumentError(f"{name} must be a number of zero or more, not {amount!r}")
         outputs = [checked_output(given, *item, rtol, atol) for item in reference.items()]
-        file = CacheFile(Path(path)) if path else None
+        file = CacheFile(user_path(path)) if path else None
         if file:
             file.tidy()
         plans = [p for p in self._variants if kernel.launch(p.settings, *arguments) is not None]

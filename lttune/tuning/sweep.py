@@ -1,5 +1,6 @@
 """Tuning many problems into a cache, and going on where an earlier run stopped."""
 
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from lttune.cache.entry import Entry, Origin, Role
 from lttune.cache.writing import CacheFile
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem, Shape
-from lttune.errors import ArgumentError, CacheWarning, TuningError
+from lttune.errors import ArgumentError, CacheWarning, SetupError, TuningError
 from lttune.ops import OPERATIONS
 from lttune.ops.operation import Goal
 from lttune.tuning.backends.replay import ReplayBackend
@@ -161,10 +162,12 @@ def open_sweep(
     recording = ReplayBackend(options.replay, options.settings) if options.replay else None
     if recording:
         problems = _recorded(recording, workload, options)
-    else:
+    elif sys.platform == "linux":
         problems = options.problems(
             workload.shapes() if isinstance(workload, Request) else workload
         )
+    else:
+        raise SetupError("tuning needs Linux; on Windows, run it in WSL 2")
     file = CacheFile(path) if path else None
     trials = TrialsFile(options.trials) if options.trials else None
     with options.workers(recording) as workers, closing(Fleet(workers, options.deadline)) as fleet:

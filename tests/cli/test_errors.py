@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -80,3 +81,8 @@ def test_doctor_without_a_gpu_still_reports_the_libraries():
     assert all(part in result.stdout for part in ("no GPU", "cuBLASLt", "NVRTC", "CuPy"))
     assert "this machine cannot tune" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_tuning_off_linux_is_refused(run, monkeypatch):
+    monkeypatch.setattr("lttune.tuning.sweep.sys", SimpleNamespace(platform="win32"))
+    assert "needs Linux" in run("tune -o new.csv", status=1).stderr

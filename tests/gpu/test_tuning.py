@@ -98,11 +98,11 @@ def test_paddles_file_is_valid_wherever_paddle_may_use_it(gpu, tmp_path, capsys)
     path, layers = tmp_path / "paddle.csv", [(8192, 768), (8192, 1024)]
     lttune.tune_cublaslt_gemm([4], *zip(*layers, strict=True), "int8", True, False, str(path))
     reader = PaddleReader(path)
-    assert [[m for m, _ in reader.layers[layer]] for layer in layers] == [[1, 2, 3, 4]] * 2
+    assert [[m for m, _ in reader.layers[layer]] for layer in layers] == [[4], [4]]  # One bucket.
     for m in (*range(1, 40), 1000, 77777):
         for k, n in layers:
             for plan in reader.possible_plans(m, k, n):
-                assert matmul(gpu, m, k, n).fit(plan).workspace_bytes <= 2**25
+                assert matmul(gpu, m, k, n).fit(plan).workspace_bytes <= 4 * 2**20
 
     times = lttune.tune_cublaslt_gemm([8192], [768], 2, 3, "int8", False, True, str(path))
     assert list(times) == [(2, 8192, 768), (3, 8192, 768)]

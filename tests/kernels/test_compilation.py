@@ -105,6 +105,7 @@ def compiling(request):
     pool.shutdown(cancel_futures=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: f"sm_{job[1]} {job[0]}")
 def test_compiles_cleanly(job, compiling):
     cubin, log = compiling[job].result()
@@ -122,6 +123,7 @@ def test_each_source_meets_every_architecture_and_output(source):
         assert any("HAS_X_ZERO_POINT" in macros for macros, _ in own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 def test_the_fullest_plan_is_within_the_shared_memory(gpu, monkeypatch):
     """The compiler says how much is static, so a wrong count of it would show."""

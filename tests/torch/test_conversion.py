@@ -162,6 +162,7 @@ def test_a_model_pickles_and_is_freed_without_the_garbage_collector():
 TEXT = "The harbour was quiet that morning, and the boats lay still on the grey water of the bay."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "layers", "most_kl"),
     [

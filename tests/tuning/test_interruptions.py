@@ -53,6 +53,7 @@ def test_a_full_disk_keeps_whole_rows_and_the_rerun_goes_on(tune, recording):
     assert timeless_rows(CACHE) == timeless_rows("undisturbed.csv")
 
 
+@pytest.mark.slow
 def test_three_sweeps_write_one_file_while_it_is_read(recording):
     flags = "--replay", recording, "-o", CACHE, "--trials", "trials.csv.gz"
     sweeps = [start_tune(*flags, f"--shard={number}/3") for number in (1, 2, 3)]

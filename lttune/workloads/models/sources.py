@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from lttune.core.resources import data_folder
+from lttune.core.resources import data_folder, user_path
 from lttune.errors import ArgumentError, FileError, SetupError, file_errors
 
 # Far above any config, so that a file of weights is refused without being read whole.
@@ -52,7 +52,7 @@ def require(purpose: str, *packages: str) -> None:
 
 def locate(name: str) -> Source:
     # The user's own model comes first: downloads are often named like a preset.
-    path = Path(name)
+    path = user_path(name)
     with file_errors("read", name):
         is_folder = bool(name) and path.is_dir()
         config = path / "config.json" if is_folder else path

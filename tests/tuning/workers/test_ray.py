@@ -9,6 +9,7 @@ import lttune
 from tests.tuning.kills import ROOT
 from tests.tuning.recordings import timeless_rows, write_ladder
 
+pytestmark = pytest.mark.slow
 MS = range(1, 41)
 UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 

@@ -9,6 +9,7 @@ from lttune.workloads.models import building
 from tests.workloads.models.test_families import DENSE, GATED, GQA
 
 
+@pytest.mark.slow
 def test_a_models_own_code_is_never_run(layers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
@@ -21,6 +22,7 @@ def test_a_models_own_code_is_never_run(layers, tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_backbone_is_not_fetched(layers, hub):
     with pytest.raises(FileError, match="offline mode"):
         layers("dpt", {"backbone": "someone/backbone"})

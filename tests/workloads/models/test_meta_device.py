@@ -16,6 +16,7 @@ TOWER_LAYERS = {(48, 144), (48, 48), (48, 80), (80, 48)}
 DEEPSEEK = {**LATENT, "num_key_value_heads": 8, "n_routed_experts": 16}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", random.Random(1).sample(MODEL_TYPES, 4))
 def test_no_model_type_is_wrong_in_silence(model_type):
     """A sample. `python -m benchmarks.model_coverage` judges them all."""
