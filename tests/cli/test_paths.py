@@ -67,7 +67,7 @@ def test_a_tilde_is_the_home_folder(run, monkeypatch):
     run(f"tune --replay {H100} --output=~/a.csv")
     lttune.tune(H100_SHAPES, replay=H100, path="~/b.csv")
     run("merge ~/a.csv ~/b.csv --output=~/c.csv")
-    (home / "config.json").write_text('{"model_type": "gpt2", "n_embd": 64, "n_layer": 1}')
+    (home / "config.json").write_text('{"model_type": "gpt2", "n_embd": 64, "n_head": 1}')
     assert ",64,192" in run("shapes --model=~ --m 1").stdout
     assert list(lttune.load("~/c.csv")) == list(lttune.load(home / "b.csv"))
 
