@@ -23,7 +23,7 @@ from lttune.cache.entry import Origin, Role
 from lttune.cache.lookup import Cache
 from lttune.core.scheme import padded_length
 from lttune.cuda import driver
-from lttune.runtime.ready import Ready
+from lttune.runtime.ready import Ready, waiting
 
 NEW_MS, ODD_MS = 700, (1, 16, 256, 4096)
 ODD_LAYERS = (3420, 1280), (1280, 3420), (13653, 5120), (5120, 13653), (768, 50257)
@@ -87,7 +87,8 @@ def host_times(sides):
     times = {name: [] for name in sides}
     for _ in range(_HOST_ROUNDS):
         for name, side in sides.items():
-            side()
+            with waiting():
+                side()
             torch.cuda.synchronize()
             started = time.perf_counter()
             for _ in range(_HOST_CALLS):

@@ -44,7 +44,7 @@ class DryGpu:
             (functions, "load", self._load),
             (functions, "load_driver", lambda: library),
             (functions, "resident_clusters", lambda f: f.gpu.sm_count // f.cluster),
-            (functions, "tensor_map", lambda *box: struct.pack("5q88x", *box)),
+            (functions, "tensor_map", lambda at, boxed: struct.pack("5q88x", at, *boxed)),
         ]:
             monkeypatch.setattr(owner, name, value)
         if not compiles:

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
@@ -64,15 +64,20 @@ class Gpu:
     def preparing(self) -> Iterator[None]:
         """Like `active`, and loading kernels or libraries does not break a graph being captured."""
         with nullcontext() if is_current(self.index) else self.active():
-            # Not every release of the bindings can pass a mode to this function.
-            exchange = load_driver().cuThreadExchangeStreamCaptureMode
-            relaxed = bindings("driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            mode = ctypes.byref(ctypes.c_int(int(relaxed)))
+            exchange, relaxed = _capture_mode_switch()
+            mode = ctypes.byref(ctypes.c_int(relaxed))
             exchange(mode)
             try:
                 yield
             finally:
                 exchange(mode)
+
+
+@cache
+def _capture_mode_switch() -> tuple[Callable[..., int], int]:
+    """The function, to which not every release of the bindings can pass a mode, and that mode."""
+    relaxed = bindings("driver").CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    return load_driver().cuThreadExchangeStreamCaptureMode, int(relaxed)
 
 
 def gpu_count() -> int:

@@ -109,18 +109,18 @@ class Launcher:
     garbage collection, which stops the process for a good part of a second.
     """
 
-    __slots__ = ("_blocks", "_format", "_loaded", "_pieces")
+    __slots__ = ("_blocks", "_loaded", "_packer", "_pieces")
 
     def __init__(
-        self, loaded: _Loaded, blocks: int, whole: struct.Struct, pieces: tuple[Any, ...]
+        self, loaded: _Loaded, blocks: int, packer: structs.Packer, pieces: tuple[bytes, ...]
     ) -> None:
-        self._loaded, self._blocks, self._format, self._pieces = loaded, blocks, whole, pieces
+        self._loaded, self._blocks, self._packer, self._pieces = loaded, blocks, packer, pieces
 
-    def __call__(self, stream: int, late: Sequence[Any]) -> None:
+    def __call__(self, stream: int, late: tuple[Any, ...], _scratch: int = 0) -> None:
+        """Any values after the late fields' are ignored."""
         launch_kernel, handle, sizes, listed = self._loaded.parts
-        pieces, argument = [*self._pieces], c_char_p()
-        pieces[1::2] = late
-        argument.value = self._format.pack(*pieces)  # Twice as fast as through the constructor.
+        packer, argument = self._packer, c_char_p()  # Setting its value is faster than passing it.
+        argument.value = packer.pack(*packer.pick(self._pieces + late))
         config = _CONFIG.pack(self._blocks, sizes, stream, listed)
         if status := launch_kernel(config, handle, byref(argument), None):
             raise driver.failure("cuLaunchKernelEx", status, self._loaded.build)
@@ -152,15 +152,13 @@ def _map_style() -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(address: int, rows: int, row_bytes: int, stride_bytes: int, box_rows: int) -> bytes:
+def tensor_map(address: int, boxed: tuple[int, int, int, int]) -> bytes:
     """Describe an int8 matrix to TMA, in swizzled boxes of `box_rows` by 128 bytes."""
+    rows, row_bytes, stride_bytes, box_rows = boxed
     api, (dtype, *style) = bindings("driver"), _map_style()
-    sizes, strides = (
-        [api.cuuint64_t(row_bytes), api.cuuint64_t(rows)],
-        [api.cuuint64_t(stride_bytes)],
-    )
-    box, about = [api.cuuint32_t(128), api.cuuint32_t(box_rows)], (rows, row_bytes)
+    sizes = [api.cuuint64_t(row_bytes), api.cuuint64_t(rows)]
+    strides, box = [api.cuuint64_t(stride_bytes)], [api.cuuint32_t(128), api.cuuint32_t(box_rows)]
     encoded = driver.call(
-        "cuTensorMapEncodeTiled", dtype, 2, address, sizes, strides, box, *style, about=about
+        "cuTensorMapEncodeTiled", dtype, 2, address, sizes, strides, box, *style, about=boxed
     )
     return string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)

@@ -4,9 +4,10 @@ The layout is read from the kernel's own source, so the two sides cannot drift a
 is left out, or that does not exist, is an error.
 """
 
+import itertools
 import re
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -64,42 +65,76 @@ def argument_of(file: str, kernel: str) -> tuple[str, Layout]:
     return name, _layout(_source(file), name)
 
 
+_Picker = Callable[[Any], tuple[Any, ...]]
+
+
+class Packer(NamedTuple):
+    """A struct's bytes are `pack(*pick(pieces + late))`, where `pieces` hold the fixed fields."""
+
+    pack: Callable[..., bytes]
+    pick: _Picker
+
+
 class _Formats(NamedTuple):
     fixed: struct.Struct  # It leaves the late fields zero.
-    pick: Callable[[Mapping[str, Any]], tuple[Any, ...]]  # Its values, in its order.
-    whole: struct.Struct  # The late fields, and the bytes around them.
+    pick_fixed: _Picker
+    pieces: struct.Struct  # It cuts the late fields out.
+    packer: Packer
 
 
-@cache
-def _formats(file: str, kernel: str, late: tuple[str, ...], fixed: tuple[str, ...]) -> _Formats:
-    (_, layout), unused = argument_of(file, kernel), [*late, *fixed]
-    found: dict[str, Field] = {}
+def _picker(keys: Sequence[Any]) -> _Picker:
+    return itemgetter(*keys) if len(keys) > 1 else lambda given: tuple(given[key] for key in keys)
+
+
+def _named(kernel: str, layout: Layout, names: Iterable[str]) -> dict[str, Field]:
+    """Every field under the one of `names` that its path ends with, in the struct's order."""
+    found, unused = {}, list(dict.fromkeys(names))
     for field in layout.fields:
         if not (name := next((n for n in unused if field.path.endswith(f".{n}")), "")):
             raise TypeError(f"{kernel} gets no value for its field {field.path[1:]}")
         unused.remove(name)
         found[name] = field
-    late_found = tuple(name for name in found if name in late)
-    if unused or late_found != late:
-        raise TypeError(f"{kernel} lacks {unused}, or has {late} in the order {late_found}")
+    if unused:
+        raise TypeError(f"{kernel} lacks {unused}")
+    return found
 
-    def format_of(names: Sequence[str], between: str) -> struct.Struct:
-        text, at = "=", 0
-        for _, offset, code in (found[name] for name in names):
-            text, at = f"{text}{offset - at}{between}{code}", offset + struct.calcsize(code)
-        return struct.Struct(f"{text}{layout.size_bytes - at}{between}")
 
-    names = [name for name in found if name in fixed]
-    pick = itemgetter(*names) if len(names) > 1 else lambda given: tuple(given.values())
-    return _Formats(format_of(names, "x"), pick, format_of(late, "s"))
+@cache
+def _formats(file: str, kernel: str, late: tuple[str, ...], fixed: tuple[str, ...]) -> _Formats:
+    _, layout = argument_of(file, kernel)
+    fields = _named(kernel, layout, (*late, *fixed))
+    early = {name: field for name, field in fields.items() if name in fixed}
+    fixed_format, at = "=", 0
+    for _, offset, code in early.values():
+        fixed_format, at = f"{fixed_format}{offset - at}x{code}", offset + struct.calcsize(code)
+    fixed_format += f"{layout.size_bytes - at}x"
+
+    # Each part's format, and its late field's name or, for a piece, its number.
+    parts: list[tuple[str, str | int]] = []
+    at, numbers = 0, itertools.count()
+    for name, (_, offset, code) in (*fields.items(), ("", ("", layout.size_bytes, ""))):
+        if name not in early:
+            parts += [(f"{offset - at}s", next(numbers))] if offset > at else []
+            parts += [(code, name)] if name else []
+            at = offset + struct.calcsize(code)
+    count = next(numbers)
+    places = [count + late.index(key) if isinstance(key, str) else key for _, key in parts]
+    pieces = (f"{struct.calcsize(c)}x" if isinstance(key, str) else c for c, key in parts)
+    whole = struct.Struct("=" + "".join(code for code, _ in parts))
+    return _Formats(
+        struct.Struct(fixed_format),
+        _picker(list(early)),
+        struct.Struct("=" + "".join(pieces)),
+        Packer(whole.pack, _picker(places)),
+    )
 
 
 def template(
     file: str, kernel: str, late: tuple[str, ...], fixed: Mapping[str, Any]
-) -> tuple[struct.Struct, tuple[Any, ...]]:
-    """The struct's format and its pieces, of which every second is left for a `late` field.
+) -> tuple[Packer, tuple[bytes, ...]]:
+    """The struct's packer and its pieces. A field that is both `late` and `fixed` is fixed.
 
     A field is named by the end of its path, such as `m` or `bias.stride`.
     """
-    early, pick, whole = _formats(file, kernel, late, tuple(fixed))
-    return whole, whole.unpack(early.pack(*pick(fixed)))
+    early, pick, pieces, packer = _formats(file, kernel, late, tuple(fixed))
+    return packer, pieces.unpack(early.pack(*pick(fixed)))

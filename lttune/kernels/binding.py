@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from lttune.core.call import TERMS, Call, Operands, TermLayout, for_any_m
+from lttune.core.call import TERMS, Call, TermLayout, for_any_m
 from lttune.core.dtypes import DTYPE_NUMBERS, ITEM_BYTES
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 
 # The fields of the struct Gemm that a launch fills in: the first of its Operands.
 GEMM_OPERANDS = ("x", "w", "out", *(f"{name}.data" for name in TERMS))
-GEMM_OPERAND_COUNT = len(GEMM_OPERANDS)
 _TERM_NAMES = tuple(TERMS)
 _SIZES = ("m", "k", "n", "x_stride", "w_stride", "out_stride", "constant_weights")
 
@@ -53,8 +52,8 @@ def _term_counts(terms: tuple[TermLayout, ...]) -> tuple[int, int]:
 
 @lru_cache(maxsize=256)
 def term_fields(names: tuple[str, ...], terms: tuple[TermLayout, ...]) -> dict[str, int]:
-    """The fields but `data` of a struct's Terms, which are `names`. `terms` are those present."""
-    fields = {}
+    """The fixed fields of a struct's Terms, which are `names`. `terms` are those present."""
+    fields = {f"{name}.data": 0 for name in names if all(term.name != name for term in terms)}
     for term in ({name: TermLayout(name) for name in names} | {t.name: t for t in terms}).values():
         values = term._asdict() | {"dtype": DTYPE_NUMBERS[term.dtype]}
         for field in "stride", "group_stride", "is_number", "dtype":
@@ -74,9 +73,4 @@ def _layer_fields(call: Call) -> dict[str, int]:
 
 def bind_gemm(function: Function, blocks: int, call: Call) -> Bound:
     """Bind a kernel whose argument is the struct Gemm."""
-    launch_kernel = function.launcher(blocks, GEMM_OPERANDS, gemm_fields(call))
-
-    def launch(stream: int, at: Operands[int], _scratch: int) -> None:
-        launch_kernel(stream, at[:GEMM_OPERAND_COUNT])
-
-    return Bound(launch)
+    return Bound(function.launcher(blocks, GEMM_OPERANDS, gemm_fields(call)))

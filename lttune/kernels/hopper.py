@@ -11,7 +11,6 @@ from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import (
-    GEMM_OPERAND_COUNT,
     GEMM_OPERANDS,
     Bound,
     gemm_fields,
@@ -189,7 +188,7 @@ class Hopper(KernelFamily):
         w_box = call.n, call.k, call.w_stride, p["tile_n"] // p["cluster_m"]
 
         def launch(stream: int, at: Operands[int], _scratch: int) -> None:
-            maps = tensor_map(at.x, *x_box), tensor_map(at.w, *w_box)
-            launch_kernel(stream, maps + at[:GEMM_OPERAND_COUNT])
+            maps = tensor_map(at.x, x_box), tensor_map(at.w, w_box)
+            launch_kernel(stream, maps + at)
 
         return Bound(launch)

@@ -1,7 +1,7 @@
 """The launch of cuda_src/operands/quantize.cu."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ _MAX_RANGES = 256
 RANGES_BYTES = 8 * _MAX_RANGES
 
 # It takes a stream, and the addresses that _LATE names.
-Launch = Callable[[int, Sequence[int]], None]
+Launch = Callable[[int, tuple[int, ...]], None]
 
 
 class QuantizeCall(NamedTuple):
@@ -69,7 +69,7 @@ def bind(gpu: Gpu, call: QuantizeCall) -> Launch:
         return quantize
     find_ranges = function._replace(name="find_ranges").launcher(range_count, _LATE, fields)
 
-    def launch(stream: int, addresses: Sequence[int]) -> None:
+    def launch(stream: int, addresses: tuple[int, ...]) -> None:
         find_ranges(stream, addresses)
         quantize(stream, addresses)
 

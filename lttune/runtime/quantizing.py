@@ -126,7 +126,7 @@ def _prepare_linear(
     return ready, (shape, dense_strides(shape), dtype)
 
 
-def linear(kind: ArrayKind, *given: Any) -> Any:
+def linear(kind: ArrayKind, given: tuple[Any, ...]) -> Any:
     """`lttune.torch.linear.int8_linear` on a GPU, with its arguments. Layers of one shape share
     what is prepared.
 
@@ -151,11 +151,11 @@ def linear(kind: ArrayKind, *given: Any) -> Any:
         None if w_sums is None else layout(w_sums),
     )
     if prepared is None:
-        return linear(kind, x.contiguous(), *given[1:])
+        return linear(kind, (x.contiguous(), *given[1:]))
     ready, output = prepared
     if not kind.is_current(ready.gpu.index):
         with kind.made_current(ready.gpu):
-            return linear(kind, *given)
+            return linear(kind, given)
     out = kind.empty(*output)
     at = (
         x_at,

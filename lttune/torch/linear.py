@@ -43,11 +43,11 @@ def int8_linear(
     weight's rows, makes them asymmetric; static ones then have one int32 `input_zero_point`.
     With `rotate`, the weight must have been quantised from `plain.rotated` floats.
     """
-    rest = weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
+    given = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
     # The dispatcher would cost more than the launches, so only a tracer is shown the operator.
     if _is_compiling() or _has_override(x) or _count_dispatch_modes() or _is_tracing():
-        return _op(x.detach(), *rest)
-    return quantizing.linear(_KIND, x, *rest) if x.is_cuda else _linear(x, *rest)
+        return _op(x.detach(), *given[1:])
+    return quantizing.linear(_KIND, given) if x.is_cuda else _linear(*given)
 
 
 def _linear(
@@ -66,8 +66,8 @@ def _linear(
         scheme = Scheme(input_scale is not None, per_tensor, w_sums is not None, rotate)
         quantized = plain.quantize(x.detach(), scheme, input_scale, input_zero_point)
         return plain.gemm_dequant(quantized, weight, scale, bias).to(x.dtype)
-    rest = weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
-    return quantizing.linear(_KIND, x, *rest)
+    given = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
+    return quantizing.linear(_KIND, given)
 
 
 def _fake_linear(x: Tensor, weight: Tensor, *_: Any) -> Tensor:

@@ -29,9 +29,17 @@ FILL = "checking/bench.cu", "fill"
 FIXED = {"count": -2, "random_mask": 4, "fixed_bits": 5}
 
 
-def test_late_fields_go_between_the_fixed_ones():
-    whole, (before, _, between, _, after) = structs.template(*FILL, ("words", "seed"), FIXED)
-    assert whole.pack(before, 1, between, 3, after) == struct.pack("QqQQQ", 1, -2, 3, 4, 5)
+@pytest.mark.parametrize(
+    ("late", "given"),
+    [
+        (("words", "seed"), (1, 3)),
+        (("seed", "words"), (3, 1, "more")),
+        (("words", "count", "seed"), (1, "fixed", 3)),
+    ],
+)
+def test_late_fields_go_between_the_fixed_ones(late, given):
+    (pack, pick), pieces = structs.template(*FILL, late, FIXED)
+    assert pack(*pick(pieces + given)) == struct.pack("QqQQQ", 1, -2, 3, 4, 5)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +47,6 @@ def test_late_fields_go_between_the_fixed_ones():
     [
         (("words",), "no value for its field seed"),
         (("words", "seed", "salt"), r"lacks \['salt'\]"),
-        (("seed", "words"), "in the order"),
     ],
 )
 def test_names_that_differ_from_the_kernels_are_an_error(late, message):

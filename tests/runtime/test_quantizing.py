@@ -12,7 +12,7 @@ def linear(dry, torch, int8):
         dry.launches.clear()
         k = x.shape[-1]
         w, terms = int8(n, k + -k % 16)[:, :k], (scale, zero_point, w_sums, per_tensor, False)
-        return quantizing.linear(dry.kind, x, w, torch.ones(n), bias, "", *terms)
+        return quantizing.linear(dry.kind, (x, w, torch.ones(n), bias, "", *terms))
 
     return run
 

@@ -1,6 +1,7 @@
 """A linear layer: quantise the activations into scratch memory, then gemm_dequant."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands, TermLayout
 from lttune.core.dtypes import DEQUANT_DTYPES
@@ -16,7 +17,9 @@ from lttune.ops.arguments import Arguments, Array
 from lttune.ops.dense.arguments import dense_call
 from lttune.ops.dense.gemm_dequant import GemmDequant
 
-_X, _X_SCALE, _X_ZERO_POINT = map(Operands._fields.index, ("x", "x_scale", "x_zero_point"))
+# From (values, scales, zero points, *operands), the operands with those three in their places.
+_QUANTIZED = ("x", "x_scale", "x_zero_point")
+_with_quantized = itemgetter(*map((*_QUANTIZED, *Operands._fields).index, Operands._fields))
 
 
 def quantize_call(
@@ -57,7 +60,7 @@ class Linear(GemmDequant):
         first = self._first
         gemm, values_bytes = super().bind(machine, call, plan), first.m * first.values_stride
         steps = _Steps(quantize.bind(machine.gpu, first), gemm, values_bytes, 4 * first.m)
-        return Bound(steps, steps.own_bytes + gemm.scratch_bytes)
+        return Bound(steps.launch, steps.own_bytes + gemm.scratch_bytes)
 
 
 class _Steps:
@@ -74,13 +77,14 @@ class _Steps:
         )
         self.own_bytes = self._offsets[-1] + quantize.RANGES_BYTES
 
-    def __call__(self, stream: int, at: Operands[int], values: int) -> None:
+    def launch(self, stream: int, at: Operands[int], values: int) -> None:
         scales, zero_points, ranges = self._offsets
         scales, zero_points = values + scales, values + zero_points
         self._quantize(
             stream,
             (at.x, values, scales, zero_points, values + ranges, at.x_scale, at.x_zero_point),
         )
-        quantized = [*at]  # `_replace` would take a tenth of the whole call.
-        quantized[_X], quantized[_X_SCALE], quantized[_X_ZERO_POINT] = values, scales, zero_points
-        self._gemm(stream, tuple.__new__(Operands, quantized), values + self.own_bytes)
+        # `_replace` would take a tenth of the whole call.
+        made = values, scales, zero_points
+        quantized = tuple.__new__(Operands, _with_quantized(made + at))
+        self._gemm(stream, quantized, values + self.own_bytes)

@@ -10,7 +10,7 @@ from lttune.core.variant import Variant
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
-from lttune.kernels.binding import GEMM_OPERAND_COUNT, GEMM_OPERANDS, Bound, gemm_build, gemm_fields
+from lttune.kernels.binding import GEMM_OPERANDS, Bound, gemm_build, gemm_fields
 from lttune.kernels.gather_tiles import Tile
 from lttune.ops.gather.table import Table
 
@@ -123,10 +123,10 @@ def bind(gpu: Gpu, call: GatherCall, tile: Tile) -> Bound:
         "slots_per_row": slots_per_row,
     }
     blocks = tiles * math.ceil(first.n / tile.tile_n)
-    launch_kernel = function.launcher(blocks, GEMM_OPERANDS + _LISTS, fields)
+    launch_kernel = function.launcher(blocks, _LISTS + GEMM_OPERANDS, fields)
 
     def launch(stream: int, at: Operands[int], scratch: int) -> None:
         lists = rules.lists if isinstance(rules, Table) else route(stream, at.rules, scratch)
-        launch_kernel(stream, at[:GEMM_OPERAND_COUNT] + lists)
+        launch_kernel(stream, lists + at)
 
     return Bound(launch, scratch_bytes(call, tile))
