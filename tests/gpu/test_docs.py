@@ -5,6 +5,7 @@ import pytest
 from tests.manual import PROGRAMS
 
 
+@pytest.mark.filterwarnings("ignore:the timings of .* were erratic")  # Tests may share the GPU.
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_example_runs_as_pasted(name, torch, tmp_path, monkeypatch):
     if model := re.search(r'^name = "(.*)"', PROGRAMS[name], re.M):
