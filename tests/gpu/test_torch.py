@@ -143,9 +143,10 @@ def test_a_llama_has_the_logits_of_plain_pytorch(torch, twin):
     assert torch.equal(llama(tokens).logits, twin(llama)(tokens).logits)
 
 
-@pytest.mark.parametrize("library", ["cupy", "pytorch"])
-def test_the_examples_run(library, tmp_path, request):
+@pytest.mark.parametrize(("library", "most_error"), [("cupy", 0.03), ("pytorch", 0.04)])
+def test_the_examples_run(library, most_error, tmp_path, request):
+    """PyTorch's example is a gated block of three layers, whose errors add up to about 0.031."""
     request.getfixturevalue(library.removeprefix("py"))
     output = run_python(ROOT / "examples" / f"with_{library}.py", folder=tmp_path).stdout
     assert "tuned at M=16" in output
-    assert float(output.split()[-1]) < 0.05
+    assert float(output.split()[-1]) < most_error
