@@ -29,6 +29,12 @@ class Budget(NamedTuple):
     launches: int = 200
     # Without the winners of a nearby shape to start from, it may spend so many times that.
     new_ground: float = 1.75
+    # However near a tuned M is, one more row of tiles can change the winner of a short launch.
+    least_ms: float = 13.0
+
+    def total_ms(self, launch_ms: float, novelty: float) -> float:
+        """`novelty` is the share of a problem that earlier searches leave open, from 0 to 1."""
+        return max(self.least_ms, novelty * max(self.ms, self.launches * launch_ms))
 
 
 _USUAL_BUDGET = Budget()

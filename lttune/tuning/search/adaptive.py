@@ -69,9 +69,14 @@ class AdaptiveSearch:
     """
 
     def __init__(
-        self, space: Space, screening: Screening, earlier_losses: Mapping[Feature, float]
+        self,
+        space: Space,
+        screening: Screening,
+        earlier_losses: Mapping[Feature, float],
+        novelty: float,
     ) -> None:
-        self._space, self._screening, self._earlier_losses = space, screening, earlier_losses
+        self._space, self._screening = space, screening
+        self._earlier_losses, self._novelty = earlier_losses, novelty
         self._families = {family.name: family for family in space.families}
         self._fastest_ms: dict[Feature, float] = {}
         self._features: dict[Plan, list[Feature]] = {}
@@ -163,6 +168,10 @@ class AdaptiveSearch:
         def is_open(plan: Plan) -> bool:
             return plan not in screening and goal.can_express(plan) and space.fit(plan) is not None
 
+        def has_time() -> bool:
+            total_ms = goal.budget.total_ms(screening.best_ms, self._novelty)
+            return screening.spent_ms - started_ms < effort * total_ms
+
         hints = list(filter(is_open, space.hints))
         carried = list(itertools.islice(filter(is_open, seeds), _MAX_SEEDS))
         distant = itertools.filterfalse(self._has_hopeless_tile, carried[_NEAR_SEEDS:])
@@ -174,9 +183,7 @@ class AdaptiveSearch:
             for value in family.axes[0].values
         ]
         expanded: set[Plan] = set()
-        while screening.spent_ms - started_ms < effort * max(
-            goal.budget.ms, goal.budget.launches * screening.best_ms
-        ):
+        while has_time():
             parents = list(self._parents(admits))
             for parent in [parent for parent in parents if parent not in expanded]:
                 expanded.add(parent)

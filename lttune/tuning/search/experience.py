@@ -57,6 +57,16 @@ class Experience:
             for lesson in self._lessons
         )
 
+    def novelty(self, problem: Problem) -> float:
+        """The doublings from the nearest tuned M of the same layer, up to 1.
+
+        A search goes on from where its neighbour's ended. So a fine grid of M can share out the
+        budget that one with a row for each doubling would get.
+        """
+        tuned = (lesson.problem for lesson in self._lessons)
+        ms = [other.m for other in tuned if other._replace(m=problem.m) == problem]
+        return min([1.0, *(abs(math.log2(problem.m / m)) for m in ms)])
+
     def seeds(self, problem: Problem) -> list[Plan]:
         """Many leaders of the nearest problems, then the winners of ever more distant ones."""
         seeds: list[Plan] = []

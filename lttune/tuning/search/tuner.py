@@ -88,7 +88,8 @@ class Tuner:
         """`known` are plans to try besides those that experience suggests."""
         with _collector_paused(), self._backend.open(problem) as track:
             screening, admissions = Screening(track), [self._admission(goal) for goal in goals]
-            search = AdaptiveSearch(track.space, screening, self._experience.losses(problem))
+            losses, novelty = self._experience.losses(problem), self._experience.novelty(problem)
+            search = AdaptiveSearch(track.space, screening, losses, novelty)
             if self._exhaustive:
                 search_all(track.space, screening, admissions)
             else:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,15 @@ def test_a_plan_that_fails_to_launch_is_passed_over_and_keeps_its_reason():
     assert {(r["tile"], r["failure"]) for r in read_rows(SCREENED) if r["failure"]} == {
         (str(FASTEST.tile), "refused")
     }
+
+
+def test_a_fine_grid_of_m_costs_little_more_than_its_doublings_and_keeps_the_winner():
+    times = {plan: 30 * us for plan, us in landscape(0).items() if plan.algo_id == 7}
+    ms = 1024, 1152, 1280, 2560
+    rows = [trial(plan, us, (m, 512, 256)) for m in ms for plan, us in times.items()]
+    cache = lttune.tune(
+        [(m, 512, 256) for m in ms], replay=write_trials(RECORDING, rows), trials=SCREENED
+    )
+    assert {cache.lookup(m, 512, 256).plan for m in ms} == {min(times, key=times.get)}
+    timed = Counter(int(row["M"]) for row in read_rows(SCREENED) if row["stage"] == "screen")
+    assert timed[1152] + timed[1280] < timed[2560]
