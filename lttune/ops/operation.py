@@ -9,6 +9,7 @@ from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem, Shape
 from lttune.core.space import Space
 from lttune.cuda.checking.workbench import Workbench
+from lttune.cuda.driver import Gpu
 from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import Bound
@@ -132,6 +133,10 @@ class Operation(Tunable, Runnable[_Call], Protocol[_Call]):
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
         """The winners to find for each of the problems that will share a cache, the best first."""
+
+    def search_builds(self, gpu: Gpu, problem: Problem) -> Sequence[Build]:
+        """What a search would compile, if a sweep should do that ahead of it."""
+        return ()
 
     def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
         """The settings on each axis of a plan's family, if known. Needs no GPU."""

@@ -52,6 +52,9 @@ class Track(Protocol):
 class Backend(Protocol):
     origin: Origin
 
+    def prepare(self, problems: Sequence[Problem]) -> None:
+        """Compile what these problems will need, all at once."""
+
     def open(self, problem: Problem) -> AbstractContextManager[Track]: ...
 
     def fit(self, problem: Problem, plan: Plan) -> Fit | None:

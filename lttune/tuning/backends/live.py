@@ -8,7 +8,7 @@ from lttune.cache.entry import Origin, Settings, Source
 from lttune.core.plan import Fit, LtPlan, Plan
 from lttune.core.problem import Problem
 from lttune.core.space import Space
-from lttune.cuda import driver
+from lttune.cuda import compiling, driver
 from lttune.cuda.checking.timer import Burst, Recording, Timer
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.lt.algorithms import Types, to_raw
@@ -76,6 +76,10 @@ class LiveBackend:
         with self.gpu.active():
             self.bench = Workbench(self.gpu)
             self.timer = Timer(self.bench)
+
+    def prepare(self, problems: Sequence[Problem]) -> None:
+        builds = [b for p in problems for b in operation_of(p).search_builds(self.gpu, p)]
+        compiling.compile_all(self.gpu, builds)
 
     @contextmanager
     def open(self, problem: Problem) -> Iterator[LiveTrack]:

@@ -206,6 +206,9 @@ class ReplayBackend:
     def problems(self) -> list[Problem]:
         return list(self._problems)
 
+    def prepare(self, problems: Sequence[Problem]) -> None:
+        pass
+
     @contextmanager
     def open(self, problem: Problem) -> Iterator[_ReplayTrack]:
         yield _ReplayTrack(problem, self._problems[problem], self._workspace_bytes)

@@ -110,6 +110,9 @@ class RecordedBackend:
     def __init__(self, backend: Backend, rows: list[Row]) -> None:
         self.origin, self._backend, self._rows = backend.origin, backend, rows
 
+    def prepare(self, problems: Sequence[Problem]) -> None:
+        self._backend.prepare(problems)
+
     @contextmanager
     def open(self, problem: Problem) -> Iterator[Track]:
         with self._backend.open(problem) as track:

@@ -61,6 +61,9 @@ class GuardedBackend:
         self.origin, self._backend, self._announce = backend.origin, backend, announce
         self.faults: Mapping[Plan, Fault] = {}
 
+    def prepare(self, problems: Sequence[Problem]) -> None:
+        self._backend.prepare(problems)
+
     @contextmanager
     def open(self, problem: Problem) -> Iterator[Track]:
         with self._backend.open(problem) as track:

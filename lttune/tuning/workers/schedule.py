@@ -30,6 +30,18 @@ def ascending(problems: Iterable[Problem]) -> list[Problem]:
     return sorted(set(problems))
 
 
+def previews(problems: Iterable[Problem]) -> dict[Problem, list[Problem]]:
+    """For the first problem of each form, one problem of that form for each doubling of M.
+
+    Each doubling brings a few more tiles. Compiled only then, they would leave most cores idle.
+    """
+    forms: dict[Problem, dict[int, Problem]] = defaultdict(dict)
+    for problem in problems:
+        forms[problem._replace(m=1, k=1, n=1)].setdefault(problem.m.bit_length(), problem)
+    samples = (list(doublings.values()) for doublings in forms.values())
+    return {sample[0]: sample for sample in samples}
+
+
 def _rungs(shapes: Iterable[Shape]) -> set[Shape]:
     """For each layer, few values of M that leave every M a row near it. `shapes` ascend."""
     layers: dict[tuple[int, int, str], list[Shape]] = defaultdict(list)

@@ -33,6 +33,7 @@ class Job:
     problem: Problem
     goals: Sequence[Goal]
     known: Sequence[Plan] = ()  # The winners of an earlier run on this shape.
+    upcoming: Sequence[Problem] = ()  # Those whose kernels to compile first.
     lessons: Sequence[Lesson] = ()  # Those of all GPUs of this model, since the worker's last job.
 
 
@@ -65,12 +66,14 @@ class InlineWorker:
         backend = self._recipe.make_backend()
         if self._recipe.keeps_trials:
             backend = RecordedBackend(backend, self._trials)
+        self._backend = backend
         self._tuner = Tuner(backend, self._recipe.exhaustive, self._experience)
         return backend.origin
 
     def tune(self, job: Job) -> Outcome:
         for lesson in job.lessons:
             self._experience.learn(lesson)
+        self._backend.prepare(job.upcoming)
         for pause_s in PAUSES_S:
             time.sleep(pause_s)
             self._trials.clear()

@@ -39,6 +39,9 @@ class SimulatedGpu:
         family = Family((DEFAULT,), (Axis.of("tile", [plan.tile for plan in times_ms]),))
         self.space = Space([DEFAULT], [family], lambda _: Fit())
 
+    def prepare(self, problems):
+        pass
+
     def open(self, problem):
         return nullcontext(self)
 

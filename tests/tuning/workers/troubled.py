@@ -72,6 +72,7 @@ class Troubled:
         path = paths[self._device] if isinstance(paths, dict) else paths
         self._backend = ReplayBackend(path, Settings())
         self.origin, self.fit = self._backend.origin, self._backend.fit
+        self.prepare = self._backend.prepare
         return self
 
     def _strike(self, *keys):

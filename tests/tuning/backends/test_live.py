@@ -1,0 +1,44 @@
+"""What the GPU's backend does before its first launch."""
+
+import pytest
+
+import lttune
+from lttune.cache.entry import Settings
+from lttune.cuda import compiling
+from lttune.ops import operation_of
+from lttune.tuning.backends import live
+from lttune.tuning.backends.replay import ReplayBackend
+from lttune.tuning.options import Options
+from lttune.tuning.workers import schedule
+from lttune.workloads.request import Request
+from tests.dry_gpu import A100, H100, DryGpu
+from tests.tuning.recordings import write_ladder
+
+
+@pytest.mark.parametrize("gpu", [A100, H100], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("largest_m", [8, 32768])
+def test_one_round_of_compiling_serves_a_whole_sweep(monkeypatch, gpu, largest_m):
+    DryGpu(monkeypatch, gpu)
+    compiled = set()
+    monkeypatch.setattr(compiling, "compile_all", lambda _, builds: compiled.update(builds))
+    for needs_a_gpu in ("Workbench", "Timer"):
+        monkeypatch.setattr(live, needs_a_gpu, lambda _: None)
+    shapes = [s for s in Request(model="llama-3.1-8b").shapes() if s.m <= largest_m]
+    problems = schedule.ascending(Options(Settings()).problems(shapes))
+
+    for upcoming in schedule.previews(problems).values():
+        live.LiveBackend(Settings()).prepare(upcoming)
+
+    needed = {build for p in problems for build in operation_of(p).search_builds(gpu, p)}
+    assert needed
+    assert compiled == needed
+
+
+def test_a_sweep_prepares_once_and_only_for_what_is_left_to_tune(monkeypatch):
+    prepared = []
+    monkeypatch.setattr(ReplayBackend, "prepare", lambda _, ps: prepared.append([p.m for p in ps]))
+    ms = 1, 2, 3, 16, 24, 64
+    recording = write_ladder("ladder.csv", ms)
+    lttune.tune([(1, 512, 256)], path="cache.csv", replay=recording)
+    lttune.tune([(m, 512, 256) for m in ms], path="cache.csv", replay=recording)
+    assert list(filter(None, prepared)) == [[1], [2, 16, 64]]
