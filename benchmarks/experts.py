@@ -1,64 +1,72 @@
-"""gather_gemm_scatter on Qwen3-30B-A3B's int8 experts, against a loop over them. Needs PyTorch.
+"""gather_gemm_scatter on int8 experts, against a tuned Triton grouped GEMM. Needs PyTorch.
 
 python -m benchmarks.experts
 
-lttune gets the routing on the GPU, and its time includes sorting it. The loop is given the sorted
-routing for nothing. It gathers once, runs lttune's own gemm_dequant with constant weights on each
-expert that has tokens, and scatters once.
+lttune gets the routing on the GPU, and its time includes sorting it. The peer is given the sorted
+routing for nothing, and runs the fastest of its configurations for each case.
 """
 
-import itertools
 from functools import partial
 
 import torch
 
 import lttune
-from benchmarks import harness
+from benchmarks import grouped_peer, harness
 
-EXPERTS, TOP_K, K, N = 128, 8, 2048, 1536
-TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048)
+# Experts, choices a token, K and N.
+LAYERS = (128, 8, 2048, 1536), (8, 2, 4096, 7168)
+TOKENS = 1, 16, 128, 512, 2048, 8192
+# The expert of rank r is favoured by r to the minus this.
+SKEWS = {"even": 0, "skewed": 1}
+# One token reads 25 MB of a copy, so that these add up to over three times an H100's L2.
+COPIES = 8
 
 
-def race_tokens(tokens, w, w_scale, cache):
-    x = torch.randint(-128, 128, (tokens, K), dtype=torch.int8, device="cuda")
+def routing(tokens, count, top_k, skew):
+    popularity = torch.arange(1.0, count + 1, device="cuda") ** -skew
+    return popularity.expand(tokens, count).multinomial(top_k)
+
+
+def race(experts, weights, w_scale, cache):
+    tokens, (_, n, k) = len(experts), weights[0].shape
+    x = torch.randint(-128, 128, (tokens, k), dtype=torch.int8, device="cuda")
     x_scale = torch.rand(tokens, device="cuda") / 100
-    experts = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K).indices
-    order = experts.flatten().argsort()
-    rows, back = order // TOP_K, order.argsort()
-    ends = experts.flatten().bincount(minlength=EXPERTS).cumsum(0).tolist()
-    gathered, scales = x[rows], x_scale[rows]
-    products, y = (x.new_empty((len(rows), N), dtype=torch.bfloat16) for _ in range(2))
-
-    def loop(w):
-        torch.index_select(x, 0, rows, out=gathered)
-        torch.index_select(x_scale, 0, rows, out=scales)
-        for expert, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-            own = slice(start, end)
-            lttune.gemm_dequant(
-                *(gathered[own], w[expert], w_scale[expert]),
-                x_scale=scales[own],
-                out=products[own],
-                constant_weights=True,
-            )
-        return torch.index_select(products, 0, back, out=y)
-
     ours = partial(lttune.gather_gemm_scatter, x, rules=experts, w_scale=w_scale, x_scale=x_scale)
-    if not torch.equal(loop(w), ours(w, cache=cache)):
-        raise SystemExit(f"the loop disagrees with lttune on {tokens} tokens")
-    sides = {"lttune": partial(ours, out=y, cache=cache), "untuned": partial(ours, out=y)}
-    return harness.race({**sides, "loop": loop}, [w])
+    y = x.new_empty((experts.numel(), n), dtype=torch.bfloat16)
+    peers = {c: grouped_peer.side(c, x, experts, w_scale, x_scale, y) for c in grouped_peer.CONFIGS}
+    trial = harness.race(peers, weights, rounds=3)
+    sides = {
+        "lttune": partial(ours, out=y, cache=cache),
+        "untuned": partial(ours, out=y),
+        "triton": peers[min(trial, key=trial.get)],
+    }
+    expected = ours(weights[0])
+    for name, side in sides.items():
+        y.fill_(torch.nan)
+        side(weights[0])
+        if not torch.equal(y, expected):
+            raise SystemExit(f"{name} gives another result on {tokens} tokens")
+    return harness.race(sides, weights)
 
 
 def main():
     print(harness.machine())
-    cache = lttune.tune([(tokens * TOP_K, K, N) for tokens in TOKENS], experts=EXPERTS)
-    w = torch.randint(-128, 128, (EXPERTS, N, K), dtype=torch.int8, device="cuda")
-    w_scale, results = torch.rand(EXPERTS, N, device="cuda") / 100, {}
-    for tokens in TOKENS:
-        results[tokens] = race_tokens(tokens, w, w_scale, cache)
-        harness.print_row((tokens * TOP_K, K, N), results[tokens], with_header=len(results) == 1)
-    for peer in ("loop", "untuned"):
-        harness.print_speedup(results, "lttune", peer)
+    torch.manual_seed(0)
+    results = {name: {} for name in SKEWS}
+    for count, top_k, k, n in LAYERS:
+        cache = lttune.tune([(tokens * top_k, k, n) for tokens in TOKENS], experts=count)
+        weights = torch.randint(-128, 128, (COPIES, count, n, k), dtype=torch.int8, device="cuda")
+        w_scale = torch.rand(count, n, device="cuda") / 100
+        for name, skew in SKEWS.items():
+            print(f"{count} experts, {top_k} a token, {name} routing")
+            for tokens in TOKENS:
+                shape, experts = (tokens * top_k, k, n), routing(tokens, count, top_k, skew)
+                results[name][shape] = race(experts, list(weights), w_scale, cache)
+                harness.print_row(shape, results[name][shape], with_header=tokens == TOKENS[0])
+    for name, times in results.items():
+        print(f"{name} routing")
+        for peer in ("triton", "untuned"):
+            harness.print_speedup(times, "lttune", peer)
 
 
 if __name__ == "__main__":

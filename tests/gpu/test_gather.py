@@ -51,10 +51,12 @@ def check_rulebook(dtype, k, n, seed, pad=0, groups=7, out_rows=300, cache=None)
     assert out.wrong_bytes(expected) == 0, (dtype, k, n, pad)
 
 
-def check_experts(cupy, tokens, k, n, seed, pad=0, groups=9, dtype="bfloat16", cache=None):
+def check_experts(cupy, tokens, k, n, seed, pad=0, groups=9, dtype="bfloat16", cache=None, hot=0):
+    """`hot` is the share of all choices that the last expert takes from the others."""
     rng, top_k = np.random.default_rng(seed), 3
     experts = rng.integers(-1, groups + 1, (tokens, top_k))
     experts[experts == 2] = rng.choice([4, 2**31 - 1, -(2**31)])
+    experts[np.random.default_rng(0).random(experts.shape) < hot] = groups - 1
     experts = experts.astype("int32") if seed % 2 else np.where(experts == 1, 2**32, experts)
     rows = np.arange(experts.size) // (top_k if seed % 3 else 1)
     x = random_int8(rng, tokens if seed % 3 else experts.size, k)
@@ -118,6 +120,12 @@ def test_experts_with_bad_indices_and_empty_groups(cupy, seed):
     (k, n), tokens = CHANNELS[seed % 6], (1, 40, 0, 6000, 17)[seed % 5]
     dtype, groups = ("bfloat16", "float16", "float32")[seed // 4], (9, 1, 300, 4096)[seed % 4]
     check_experts(cupy, tokens, k, n, seed, seed // 6, groups, dtype)
+
+
+@pytest.mark.parametrize("hot", [0.7, 1])
+@pytest.mark.parametrize("tokens", [2, 90, 3000])
+def test_one_expert_takes_most_or_all(cupy, tokens, hot):
+    check_experts(cupy, tokens, 136, 24, seed=1, groups=128, hot=hot)
 
 
 @pytest.mark.parametrize("submanifold", [False, True])
