@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lttune.core.problem import Shape
+from lttune.core.resources import cache_path
 from lttune.core.variant import asked_variant, checked_form
 from lttune.errors import ArgumentError
 from lttune.workloads.grids import grid, paddle_ms
@@ -44,7 +45,7 @@ class Request:
         ms = self.ms or paddle_ms()
         variant = asked_variant(self.bias, self.scales, self.groups, self.experts)
         if self.shapes_file is not None:
-            return read_shapes(self.shapes_file, self.ms, self.dtype, variant)
+            return read_shapes(cache_path(self.shapes_file), self.ms, self.dtype, variant)
         form = checked_form(self.dtype or "int8", "", variant)
         if self.model is not None:
             layers = model_layers(self.model, self.tp or 1, self.lm_head, self.separate)

@@ -85,6 +85,11 @@ def test_load_takes_a_shipped_name_unless_a_file_has_it(run, name):
     assert len(lttune.load(name)) == 2
 
 
+def test_a_shipped_cache_gives_its_shapes(run):
+    shipped, model = run(f"shapes --shapes {SHIPPED}"), run("shapes --model llama-3.1-8b")
+    assert sorted(shipped.stdout.splitlines()) == sorted(model.stdout.splitlines())
+
+
 def test_a_broken_link_is_not_replaced_by_the_shipped_cache_of_its_name(run):
     Path(SHIPPED).symlink_to("gone.csv")
     assert "No such file" in run(f"show {SHIPPED}", status=1).stderr
