@@ -69,6 +69,12 @@ class Results:
             return _LOADED_GAIN
         return POWER_SWAY if min(self.times[default]) >= _POWER_LIMITED_MS else _MIN_GAIN
 
+    def is_settled(self, ranked: Sequence[Plan], default: Plan) -> bool:
+        """Whether even the luckiest plan is far from the lead that a final would ask of it."""
+        if default not in ranked or (needed := self.min_gain(default)) < POWER_SWAY:
+            return False
+        return self.gain(ranked[0], default)[0] < needed / 3
+
     def winner(self, finalists: Sequence[Plan], default: Plan, min_gain: float = 0) -> Plan:
         fastest = self.ranked(finalists)[0]
         gain, margin = self.gain(fastest, default)

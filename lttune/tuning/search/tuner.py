@@ -119,6 +119,8 @@ class Tuner:
             baselines = [_baseline(goal, track.space, screening) for goal in goals]
             finalists = list(filter(is_right, dict.fromkeys([default, *baselines])))
             for place, (field, admits) in enumerate(zip(fields, admissions, strict=True)):
+                if baselines[place] in finalists and heat.is_settled(field, baselines[place]):
+                    continue
                 in_order = itertools.chain(field, screening.ranked(admits))
                 finalists += itertools.islice(filter(is_right, in_order), _FINAL_SIZE[place > 0])
             if not finalists:

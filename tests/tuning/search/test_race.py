@@ -153,3 +153,13 @@ def test_a_race_that_another_process_disturbed_is_run_again():
 
 def test_the_power_limit_alone_is_no_disturbance():
     assert not race.Results({DEFAULT: [1.0, 1.0, 1.2, 1.5, 1.5, 1.5, 1.4]}).is_disturbed
+
+
+@pytest.mark.parametrize(
+    ("default_ms", "share", "is_settled"), [(1, 0.995, True), (1, 0.98, False), (0.01, 1, False)]
+)
+def test_a_long_launch_needs_no_final_if_nothing_comes_near_the_lead(default_ms, share, is_settled):
+    default, rival = "default", "rival"
+    heat = race.Results({default: [default_ms] * 3, rival: [share * default_ms] * 3})
+    assert heat.is_settled([rival, default], default) == is_settled
+    assert not heat.is_settled([rival], default)
