@@ -15,23 +15,26 @@ if TYPE_CHECKING:
     from lttune.runtime.caches import reload
     from lttune.runtime.calls import gather_gemm_scatter, gemm, gemm_dequant
     from lttune.runtime.explaining import explain
-    from lttune.runtime.quantizing import quantize
-    from lttune.runtime.rulebook import Rulebook
+    from lttune.runtime.glue import norm_quantize, quantize, sum_choices
+    from lttune.runtime.rules import Routing, Rulebook
     from lttune.runtime.user_kernels import Kernel
     from lttune.tuning.api import tune
 
 __all__ = [
     "Error",
     "Kernel",
+    "Routing",
     "Rulebook",
     "explain",
     "gather_gemm_scatter",
     "gemm",
     "gemm_dequant",
     "load",
+    "norm_quantize",
     "quantize",
     "reload",
     "row_slices",
+    "sum_choices",
     "tune",
     "tune_cublaslt_gemm",
 ]
@@ -39,15 +42,18 @@ __all__ = [
 # Imported on first use, so that a program which only reads a cache pays for nothing else.
 _HOMES = {
     "Kernel": "lttune.runtime.user_kernels",
-    "Rulebook": "lttune.runtime.rulebook",
+    "Routing": "lttune.runtime.rules",
+    "Rulebook": "lttune.runtime.rules",
     "explain": "lttune.runtime.explaining",
     "gather_gemm_scatter": "lttune.runtime.calls",
     "gemm": "lttune.runtime.calls",
     "gemm_dequant": "lttune.runtime.calls",
     "load": "lttune.cache.lookup",
-    "quantize": "lttune.runtime.quantizing",
+    "norm_quantize": "lttune.runtime.glue",
+    "quantize": "lttune.runtime.glue",
     "reload": "lttune.runtime.caches",
     "row_slices": "lttune.core.slicing",
+    "sum_choices": "lttune.runtime.glue",
     "tune": "lttune.tuning.api",
     "tune_cublaslt_gemm": "lttune.paddle.compat",
 }

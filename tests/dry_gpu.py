@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from lttune.cuda import arrays, compiling, driver, functions, structs
 from lttune.cuda.driver import Gpu
 from lttune.cuda.libraries import bindings
-from lttune.runtime import caches, quantizing
+from lttune.runtime import caches, glue
 
 KIB, MIB = 2**10, 2**20
 T4 = Gpu(0, "T4", 75, 40, 4 * MIB, 64 * KIB)
@@ -52,7 +52,7 @@ class DryGpu:
             monkeypatch.setattr(compiling, "is_ready", lambda *_: True)
         # What was prepared for another test's GPU would launch there.
         caches.replace_rows({})
-        quantizing._prepare_quantize.cache_clear()
+        glue._prepare.cache_clear()
 
     def use_cpu_tensors(self, monkeypatch, torch):
         kind = dataclasses.replace(

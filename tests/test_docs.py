@@ -52,7 +52,9 @@ def test_an_example_defines_its_names_and_calls_what_there_is(name):
         called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
         if re.fullmatch(r"lttune[\w.]+", called):
             function = attrgetter(called.removeprefix("lttune."))(lttune)
-            inspect.signature(function).bind(*node.args, **{k.arg: k for k in node.keywords})
+            inspect.signature(function).bind(
+                *node.args, **{k.arg: k for k in node.keywords if k.arg}
+            )
     assert {node.id for node in names} <= {*dir(builtins), *(n.split(".")[0] for n in defined)}
 
 

@@ -11,6 +11,16 @@ __device__ inline void mma_16x8x32(int* sums, uint4 a, uint32_t b0, uint32_t b1)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// The same for e4m3, from sm_89 on.
+__device__ inline void mma_16x8x32(float* sums, uint4 a, uint32_t b0, uint32_t b1) {
+#if LTTUNE_ARCH >= 89
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
+}
+
 // sums[16x8] += a[16x16] * b[8x16]^T
 template <Dtype kHalfDtype>
 __device__ inline void mma_16x8x16(float* sums, uint4 a, uint32_t b0, uint32_t b1) {
@@ -63,6 +73,30 @@ __device__ inline uint4 load_transposed_blocks(uint32_t address) {
                : "r"(address)
                : "memory");
   return words;
+}
+
+// Transposes a block of 16-bit elements that a warp holds in one word each.
+__device__ inline uint32_t transpose_block(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
+// For what is used once: it stays out of L1.
+__device__ inline uint4 load_streaming(const void* from) {
+  uint4 words;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from));
+  return words;
+}
+
+// Copies 16 bytes if `is_wanted`. It has no branch, so it can be scheduled among the MMAs.
+__device__ inline void copy_whole_async(uint32_t to, const void* from, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; "
+      "}" ::"r"(to),
+      "l"(from), "r"(int{is_wanted})
+      : "memory");
 }
 
 // Copies `bytes` bytes, at most kWidth, and fills the rest of those with zeros. Only a copy of 16

@@ -13,6 +13,11 @@ __device__ inline void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Lets wgmma read what cp.async has written.
+__device__ inline void fence_for_wgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // True in one lane. Unlike a test of the lane's number, it lets the compiler use uniform registers.
 __device__ inline bool elect_one_lane() {
   uint32_t elected;
@@ -27,9 +32,9 @@ __device__ inline uint32_t address_in_block(uint32_t address, uint32_t rank) {
   return address;
 }
 
-__device__ inline void store_in_cluster(uint32_t address, const int* four) {
-  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(four[0]),
-               "r"(four[1]), "r"(four[2]), "r"(four[3])
+__device__ inline void store_in_cluster(uint32_t address, uint4 words) {
+  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");
 }
 
@@ -75,6 +80,12 @@ struct Barrier {
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives once this thread's cp.async copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
 
   __device__ void arrive_in_block(uint32_t rank) {

@@ -33,6 +33,16 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The sum over this lane and the lower ones.
+__device__ inline int warp_running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+  }
+  return value;
+}
+
 template <Dtype kHalfDtype>
 __device__ inline float widen(uint16_t bits) {
   if (kHalfDtype == Dtype::bfloat16) return __uint_as_float(uint32_t{bits} << 16);
@@ -54,12 +64,53 @@ __device__ inline uint16_t narrow(float value) {
   return half;
 }
 
-// From sm_90 on, a kernel launched as a dependent starts while the one before it on the stream
-// still runs. Until this returns it must touch no global memory but constant weights.
-// `admit_next` then lets the next dependent start in its turn.
+// Two of them in one word.
+template <Dtype kHalfDtype>
+__device__ inline uint32_t pack_halves(float low, float high) {
+#if LTTUNE_ARCH >= 80
+  uint32_t word;
+  if (kHalfDtype == Dtype::bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+#else
+  return narrow<kHalfDtype>(low) | uint32_t{narrow<kHalfDtype>(high)} << 16;
+#endif
+}
+
+// Two of the nearest e4m3 values, from sm_89 on.
+__device__ inline uint32_t pack_e4m3(float low, float high) {
+  uint16_t bytes = 0;
+#if LTTUNE_ARCH >= 89
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+#endif
+  return bytes;
+}
+
+__device__ inline float rough_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ inline float rough_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// From sm_90 on, a kernel launched as a dependent may start once all blocks of the one before it
+// on the stream have called this.
+__device__ inline void admit_next_kernel() {
+#if LTTUNE_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until this returns, a dependent must touch no global memory but constant weights.
 __device__ inline void wait_for_previous_kernel(bool admit_next) {
 #if LTTUNE_ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (admit_next) asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  if (admit_next) admit_next_kernel();
 }

@@ -1,28 +1,29 @@
-// Hopper's warpgroup MMA, 64 x WGMMA_COLUMNS x 32, with both operands in shared memory.
+// Hopper's warpgroup MMA, 64 x WGMMA_COLUMNS x 32, on int8 or e4m3, with both operands in shared
+// memory.
 #pragma once
 
 #include "common/types.cuh"
 
 // Inline PTX must name every register, so the lists are built up eight at a time.
-#define EIGHT_SUMS(i)                                                                        \
-  "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3]), "+r"(sums[i + 4]), \
-      "+r"(sums[i + 5]), "+r"(sums[i + 6]), "+r"(sums[i + 7])
-#define SUMS_16 EIGHT_SUMS(0)
-#define SUMS_32 SUMS_16, EIGHT_SUMS(8)
-#define SUMS_48 SUMS_32, EIGHT_SUMS(16)
-#define SUMS_64 SUMS_48, EIGHT_SUMS(24)
-#define SUMS_80 SUMS_64, EIGHT_SUMS(32)
-#define SUMS_96 SUMS_80, EIGHT_SUMS(40)
-#define SUMS_112 SUMS_96, EIGHT_SUMS(48)
-#define SUMS_128 SUMS_112, EIGHT_SUMS(56)
-#define SUMS_144 SUMS_128, EIGHT_SUMS(64)
-#define SUMS_160 SUMS_144, EIGHT_SUMS(72)
-#define SUMS_176 SUMS_160, EIGHT_SUMS(80)
-#define SUMS_192 SUMS_176, EIGHT_SUMS(88)
-#define SUMS_208 SUMS_192, EIGHT_SUMS(96)
-#define SUMS_224 SUMS_208, EIGHT_SUMS(104)
-#define SUMS_240 SUMS_224, EIGHT_SUMS(112)
-#define SUMS_256 SUMS_240, EIGHT_SUMS(120)
+#define EIGHT_SUMS(as, i)                                                          \
+  as(sums[i]), as(sums[i + 1]), as(sums[i + 2]), as(sums[i + 3]), as(sums[i + 4]), \
+      as(sums[i + 5]), as(sums[i + 6]), as(sums[i + 7])
+#define SUMS_16(as) EIGHT_SUMS(as, 0)
+#define SUMS_32(as) SUMS_16(as), EIGHT_SUMS(as, 8)
+#define SUMS_48(as) SUMS_32(as), EIGHT_SUMS(as, 16)
+#define SUMS_64(as) SUMS_48(as), EIGHT_SUMS(as, 24)
+#define SUMS_80(as) SUMS_64(as), EIGHT_SUMS(as, 32)
+#define SUMS_96(as) SUMS_80(as), EIGHT_SUMS(as, 40)
+#define SUMS_112(as) SUMS_96(as), EIGHT_SUMS(as, 48)
+#define SUMS_128(as) SUMS_112(as), EIGHT_SUMS(as, 56)
+#define SUMS_144(as) SUMS_128(as), EIGHT_SUMS(as, 64)
+#define SUMS_160(as) SUMS_144(as), EIGHT_SUMS(as, 72)
+#define SUMS_176(as) SUMS_160(as), EIGHT_SUMS(as, 80)
+#define SUMS_192(as) SUMS_176(as), EIGHT_SUMS(as, 88)
+#define SUMS_208(as) SUMS_192(as), EIGHT_SUMS(as, 96)
+#define SUMS_224(as) SUMS_208(as), EIGHT_SUMS(as, 104)
+#define SUMS_240(as) SUMS_224(as), EIGHT_SUMS(as, 112)
+#define SUMS_256(as) SUMS_240(as), EIGHT_SUMS(as, 120)
 #define REGISTERS_16 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define REGISTERS_32 REGISTERS_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define REGISTERS_48 REGISTERS_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
@@ -40,19 +41,24 @@
 #define REGISTERS_240 REGISTERS_224 ", %115, %116, %117, %118, %119, %120, %121, %122"
 #define REGISTERS_256 REGISTERS_240 ", %123, %124, %125, %126, %127, %128, %129, %130"
 
-#define WGMMA_EXPANDED(columns)                                                          \
+#define WGMMA_EXPANDED(columns, types, signs, constraint)                                \
   asm volatile(                                                                          \
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; "                                           \
-      "wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32.s8.s8 {" REGISTERS_##columns \
-      "}, %0, %1, p; }"                                                                  \
-      : "+l"(a), "+l"(b), "+r"(accumulate), SUMS_##columns)
-#define WGMMA(columns) WGMMA_EXPANDED(columns)
+      "wgmma.mma_async.sync.aligned.m64n" #columns "k32." types " {" REGISTERS_##columns \
+      "}, %0, %1, p" signs "; }"                                                         \
+      : "+l"(a), "+l"(b), "+r"(accumulate), SUMS_##columns(constraint))
+#define WGMMA(columns, types, signs, constraint) WGMMA_EXPANDED(columns, types, signs, constraint)
 
 // sums = a * b^T, plus the old sums if `accumulate`. The descriptors come first among the
 // operands, as outputs, only so that their numbers do not depend on the count of sums.
 __device__ inline void wgmma(int (&sums)[WGMMA_COLUMNS / 2], uint64_t a, uint64_t b,
                              int accumulate) {
-  WGMMA(WGMMA_COLUMNS);
+  WGMMA(WGMMA_COLUMNS, "s32.s8.s8", "", "+r");
+}
+
+__device__ inline void wgmma(float (&sums)[WGMMA_COLUMNS / 2], uint64_t a, uint64_t b,
+                             int accumulate) {
+  WGMMA(WGMMA_COLUMNS, "f32.e4m3.e4m3", ", 1, 1", "+f");
 }
 
 // Describes rows of 128 bytes under TMA's 128-byte swizzle, from a shared-memory address on.
@@ -73,11 +79,8 @@ __device__ inline void wait_for_wgmmas() {
 }
 
 // Keeps the compiler from reading the sums before the wait that precedes this call.
-template <int kCount>
-__device__ inline void pin_sums(int (&sums)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(sums[i])::"memory");
-}
+__device__ inline void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 // Warpgroups trade registers: the one that only issues copies gives up what the others need.
 template <int kRegisters>

@@ -4,29 +4,47 @@
 // its rows uses, gathering that group's rows of x straight into shared memory, and writes its
 // sums once. So there are no atomics, and every run adds in the same order.
 //
-// SUM is the type of the sums. Rows of x start and end on X_WIDTH bytes, those of w on W_WIDTH.
+// ROUTED takes the tiles from a sorted routing, and not from a rulebook's schedule. Rows of x start
+// and end on X_WIDTH bytes, those of w on W_WIDTH.
 #include "gather/multiply.cuh"
+#include "gather/routing.cuh"
+#include "gather/schedule.cuh"
 #include "gemm/gemm.cuh"
 
-constexpr int kThreads = WARPS_M * WARPS_N * kWarpSize;
+constexpr int kThreads = WARPS_M * WARPS_N * kWarpSize, kTileChannels = TILE_N / kRowsPerChannel;
 constexpr int kStageBytes = TILE_M * kXPitch + kWRows * kWPitch;
 constexpr int kXPieces = TILE_K / 16, kXRounds = ceil_div(TILE_M * kXPieces, kThreads);
 constexpr int kWPieces = kWRowBytes / 16, kWRounds = ceil_div(kWRows * kWPieces, kThreads);
 // Every block of a convolution reads the same few weights.
 constexpr bool kSharesWeights = !kIsInt8;
 
-// Lists of rows have TILE_M places for each tile or step, and -1 where one is empty.
-struct Schedule {
-  const int* first_steps;  // For each tile, and one more.
-  const int* groups;       // For each step.
-  const int* out_rows;     // For each tile. A tile whose first place is empty is not in use.
-  const int* in_rows;      // For each step. Divided by slots_per_row, they are rows of x.
+struct Arguments {
+  Gemm gemm;  // Of the first group, with a token for each row of y.
+  Schedule schedule;
+  Sorted sorted;
+  int64_t w_group_stride;
+  int slots_per_row;
 };
 
-struct Arguments {
-  Gemm gemm;  // Of the first group, on all rows of x.
-  Schedule schedule;
-  int64_t w_group_stride, slots_per_row;
+// A block's lists, as in a Schedule, but with only `count` places in use.
+struct Tile {
+  const int *groups, *out_rows, *in_rows;  // Divided by slots_per_row, in_rows are rows of x.
+  int steps, count;
+
+  __device__ static Tile of(const Schedule& schedule, int64_t tile) {
+    const int64_t first = schedule.first_steps[tile];
+    return {schedule.step_groups + first, schedule.out_rows + tile * TILE_M,
+            schedule.in_rows + first * TILE_M, int(schedule.first_steps[tile + 1] - first), TILE_M};
+  }
+
+  // There are blocks for the most tiles that any routing needs, so `count` may not be positive.
+  __device__ static Tile of(const Sorted& sorted, int tile) {
+    const bool has_expert = tile < sorted.without_expert().first_tile;
+    const Group& group = has_expert ? sorted.group_of_tile(tile) : sorted.without_expert();
+    const int first = (tile - group.first_tile) * TILE_M;
+    const int* const slots = sorted.slots + group.first + first;
+    return {&group.index, slots, slots, has_expert, min(TILE_M, group.count - first)};
+  }
 };
 
 // Copies the first `bytes` of 16, and zeros for the rest. An empty piece is stored directly: a
@@ -55,30 +73,30 @@ __device__ inline void copy_piece(uint8_t* to, const int8_t* from, int bytes) {
 // Fills one stage after another. A step's indices are loaded during the step before it.
 struct Fetcher {
   const Arguments& args;
-  const int channel, end_step;
-  int step, first_input = 0;
+  const Tile& tile;
+  const int channel;
+  int step = 0, first_input = 0;
   int next_group, next_rows[kXRounds];
   const int8_t *w, *x_rows[kXRounds];
 
-  __device__ Fetcher(const Arguments& args, int channel, int first_step, int end_step)
-      : args(args), channel(channel), end_step(end_step), step(first_step) {
+  __device__ Fetcher(const Arguments& args, const Tile& tile, int channel)
+      : args(args), tile(tile), channel(channel) {
     load_indices(step);
   }
 
   __device__ void load_indices(int64_t of_step) {
-    if (of_step >= end_step) return;
-    next_group = args.schedule.groups[of_step];
+    if (of_step >= tile.steps) return;
+    next_group = tile.groups[of_step];
 #pragma unroll
     for (int round = 0; round < kXRounds; ++round) {
       const int row = (round * kThreads + threadIdx.x) / kXPieces;
-      next_rows[round] = row < TILE_M ? args.schedule.in_rows[of_step * TILE_M + row] : -1;
+      next_rows[round] = row < tile.count ? tile.in_rows[of_step * TILE_M + row] : -1;
     }
   }
 
   __device__ void begin_step() {
     const Gemm& gemm = args.gemm;
-    const int64_t corner = kIsInt8 ? channel * gemm.w_stride : channel;
-    w = gemm.w + (next_group * args.w_group_stride + corner) * kItemBytes;
+    w = gemm.w + (next_group * args.w_group_stride + (kIsInt8 ? 0 : channel)) * kItemBytes;
 #pragma unroll
     for (int round = 0; round < kXRounds; ++round) {
       int row = next_rows[round];
@@ -89,7 +107,7 @@ struct Fetcher {
   }
 
   __device__ void fetch(uint8_t* stage) {
-    if (step >= end_step) return;
+    if (step >= tile.steps) return;
     if (first_input == 0) begin_step();
     const Gemm& gemm = args.gemm;
     const int inputs = min(kInputs, gemm.k - first_input), channels = min(TILE_N, gemm.n - channel);
@@ -103,16 +121,16 @@ struct Fetcher {
                                  x_rows[round] ? inputs * kItemBytes - at : 0);
     }
     const int8_t* const corner = w + first_input * (kIsInt8 ? 1 : gemm.w_stride * kItemBytes);
-    const int rows = kIsInt8 ? channels : inputs;
     const int row_bytes = kIsInt8 ? inputs : channels * kItemBytes;
 #pragma unroll
     for (int round = 0; round < kWRounds; ++round) {
       const uint32_t piece = round * kThreads + threadIdx.x;
       if (kWRows * kWPieces % kThreads && piece >= kWRows * kWPieces) break;
       const int row = piece / kWPieces, at = piece % kWPieces * 16;
+      const int from_row = kIsInt8 ? weight_row<kWarpN>(gemm, channel, row) : row;
       copy_piece<W_WIDTH, kSharesWeights>(stage + TILE_M * kXPitch + row * kWPitch + at,
-                                          corner + row * gemm.w_stride * kItemBytes + at,
-                                          row < rows ? row_bytes - at : 0);
+                                          corner + from_row * gemm.w_stride * kItemBytes + at,
+                                          kIsInt8 || row < inputs ? row_bytes - at : 0);
     }
     first_input += kInputs;
     if (first_input >= gemm.k) first_input = 0, ++step;
@@ -127,7 +145,7 @@ __device__ inline void store_pair(const Gemm& gemm, int row, int channel, Value 
   const int64_t at = row * gemm.out_stride + channel;
   if constexpr (kOutIsHalf) {
     uint16_t* const to = static_cast<uint16_t*>(gemm.out) + at;
-    const uint32_t word = pack_halves(first, second);
+    const uint32_t word = pack_halves<kOutDtype>(first, second);
     if (WHOLE_VECTORS) *reinterpret_cast<uint32_t*>(to) = word;
     if (!WHOLE_VECTORS) to[0] = word;
     if (!WHOLE_VECTORS && channel + 1 < gemm.n) to[1] = word >> 16;
@@ -142,38 +160,42 @@ __device__ inline void store_pair(const Gemm& gemm, int row, int channel, Value 
   }
 }
 
-// int8 tiles have one step, whose group's terms apply. One without a step, whose group is -1, must
-// stay zero. So it takes the terms past the end, which change nothing.
+// int8 tiles have one step, whose group's terms apply. One without a step must stay zero. So it
+// takes the terms past the end, which change nothing. A template, as floats have no such terms.
 template <class Sum>
-__device__ inline void finish(const Arguments& args, const Sums<Sum>& sums, const int* out_rows,
-                              int first_channel, int group, int lane) {
+__device__ inline void finish(const Arguments& args, const Sums<Sum>& sums, const Tile& tile,
+                              int first_row, int first_channel, int lane) {
+  constexpr int kChannels = kWarpN / kRowsPerChannel;
   const Gemm& gemm = args.gemm;
   int rows[2 * kStrips];
   TokenTerms tokens[2 * kStrips];
 #pragma unroll
   for (int i = 0; i < 2 * kStrips; ++i) {
-    rows[i] = out_rows[8 * i + lane / 4];
-    const int token = group < 0 ? gemm.m : max(0, rows[i]) / int(args.slots_per_row);
+    const int place = first_row + 8 * i + lane / 4;
+    rows[i] = place < tile.count ? tile.out_rows[place] : -1;
+    const int token = tile.steps ? max(0, rows[i]) / args.slots_per_row : gemm.m;
     if constexpr (kIsInt8) tokens[i] = load_token_terms(gemm, token);
   }
 #pragma unroll
-  for (int j = 0; j < kWarpN / 8; ++j) {
+  for (int j = 0; j < kChannels / 8; ++j) {
     const int channel = first_channel + column(j, lane % 4);
-    if constexpr (kIsInt8) {
-      const ChannelTerms first = load_channel_terms(gemm, group < 0 ? gemm.n : channel, group);
-      const ChannelTerms second = load_channel_terms(gemm, group < 0 ? gemm.n : channel + 1, group);
+    ChannelTerms channels[2];
 #pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i) {
-        const Sum* const pair = &sums[i / 2][4 * j + i % 2 * 2];
-        store_pair(gemm, rows[i], channel, dequantize(pair[0], tokens[i], first),
-                   dequantize(pair[1], tokens[i], second));
-      }
-    } else {
+    for (int e = 0; e < (kIsInt8 ? 2 : 0); ++e) {
+      channels[e] = load_channel_terms(gemm, tile.steps ? channel + e : gemm.n, tile.groups[0]);
+    }
 #pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i) {
-        const Sum* const pair = &sums[i / 2][4 * j + i % 2 * 2];
-        store_pair(gemm, rows[i], channel, pair[0], pair[1]);
-      }
+    for (int i = 0; i < 2 * kStrips; ++i) {
+      const auto value = [&](int e) {
+        const auto sum = [&](int row) {
+          return sums[i / 2][4 * j + i % 2 * 2 + e + row * kChannels / 2];
+        };
+        if constexpr (kIsInt8)
+          return dequantize(sum, tokens[i], channels[e]);
+        else
+          return sum(0);
+      };
+      store_pair(gemm, rows[i], channel, value(0), value(1));
     }
   }
 }
@@ -181,27 +203,26 @@ __device__ inline void finish(const Arguments& args, const Sums<Sum>& sums, cons
 extern "C" __global__ void __launch_bounds__(kThreads)
     gather(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(128) uint8_t ring[];
-  const Schedule& schedule = args.schedule;
-  const int tiles_n = ceil_div(args.gemm.n, TILE_N);
-  const int64_t tile = blockIdx.x / tiles_n;
-  const int channel = blockIdx.x % tiles_n * TILE_N;
-  const int first_step = schedule.first_steps[tile], end_step = schedule.first_steps[tile + 1];
-  if (first_step == end_step && schedule.out_rows[tile * TILE_M] < 0) return;
+  const int tiles_n = ceil_div(args.gemm.n, kTileChannels);
+  const int index = blockIdx.x / tiles_n, channel = blockIdx.x % tiles_n * kTileChannels;
+  if (ROUTED) wait_for_previous_kernel(/*admit_next=*/true);
+  const Tile tile = ROUTED ? Tile::of(args.sorted, index) : Tile::of(args.schedule, index);
+  if (tile.count <= 0) return;
 
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warp_row = warp / WARPS_N * kWarpM, warp_channel = warp % WARPS_N * kWarpN;
   const auto stage = [&](int turn) { return ring + uint32_t(turn) % STAGES * kStageBytes; };
-  const int turns = (end_step - first_step) * ceil_div(args.gemm.k, kInputs);
+  const int turns = tile.steps * ceil_div(args.gemm.k, kInputs);
 
-  Fetcher fetcher(args, channel, first_step, turns ? end_step : first_step);
-  Sums<SUM> sums = {};
+  Fetcher fetcher(args, tile, channel);
+  Sums<Sum> sums = {};
 #pragma unroll 1
   for (int turn = 1 - STAGES; turn < turns; ++turn) {
     if (turn >= 0) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();  // This turn's stage is full, and the last turn's is free to refill.
     }
-    fetcher.fetch(stage(turn + STAGES - 1));
+    if (turns) fetcher.fetch(stage(turn + STAGES - 1));
     commit_copies();
     if (turn < 0) continue;
     const uint8_t* const w = stage(turn) + TILE_M * kXPitch;
@@ -209,7 +230,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
              w + warp_channel * (kIsInt8 ? kWPitch : kItemBytes), lane);
   }
 
-  const int group = kIsInt8 && first_step < end_step ? schedule.groups[first_step] : -1;
-  finish(args, sums, schedule.out_rows + tile * TILE_M + warp_row, channel + warp_channel, group,
-         lane);
+  finish(args, sums, tile, warp_row, channel + warp_channel / kRowsPerChannel, lane);
 }

@@ -6,14 +6,13 @@
 #pragma once
 
 #include "common/mma.cuh"
+#include "gemm/terms.cuh"
 
-constexpr Dtype kInDtype = Dtype::IN_DTYPE;
-constexpr bool kIsInt8 = kInDtype == Dtype::int8;
 constexpr int kItemBytes = item_bytes(kInDtype), kInputs = TILE_K / kItemBytes;
 constexpr int kWarpM = TILE_M / WARPS_M, kWarpN = TILE_N / WARPS_N, kStrips = kWarpM / 16;
 static_assert(kWarpM % 16 == 0 && kWarpN % 16 == 0 && TILE_K % 32 == 0);
 
-constexpr int kPadBytes = kItemBytes == 8 ? 32 : 16;  // As in lttune/kernels/gather_tiles.py.
+constexpr int kPadBytes = kItemBytes == 8 ? 32 : 16;  // As in lttune/kernels/grouped/gather.py.
 constexpr int kWRows = kIsInt8 ? TILE_N : kInputs;
 constexpr int kWRowBytes = kIsInt8 ? TILE_K : TILE_N * kItemBytes;
 constexpr int kXPitch = TILE_K + kPadBytes, kWPitch = kWRowBytes + kPadBytes;

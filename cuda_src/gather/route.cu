@@ -1,76 +1,94 @@
-// From the experts that each token chose to the schedule of gather.cu, on the GPU alone.
+// Sorts the slots by their experts, and lists their tiles, on the GPU alone.
 //
-// A slot is one choice of one token, and a row of the output. Each expert's slots fill whole
-// tiles, and each tile is one step. Slots whose expert does not exist come last, in tiles without
-// a step. The order within an expert varies from run to run, which changes no result.
-//
-// Every block counts all slots, which is quick, and then places those of its share of the experts.
-#include "common/types.cuh"
+// Every block counts all slots, which is quicker than a second launch, and then places its own
+// share. The order within an expert varies from run to run, which changes no result.
+#include "gather/routing.cuh"
 
 constexpr int kThreads = 1024, kMaxGroups = 4096;
+constexpr int kHeights = 10, kHeightStep = 16;  // As in lttune/kernels/grouped/route.py.
 
 struct Routing {
-  const void* experts;
-  int *first_steps, *groups, *rows;
-  int64_t token_stride, choice_stride;
-  int slots, top_k, index_bytes;
-  int group_count, tile_rows, tiles;
+  Choices choices;
+  Group* lists;
+  int* sorted;
+  int list_length;
 };
 
-// `group_count` stands for any expert that does not exist.
-__device__ inline int group_of(const Routing& args, int slot) {
-  const int64_t at = slot / args.top_k * args.token_stride + slot % args.top_k * args.choice_stride;
-  const int64_t expert = args.index_bytes == 4 ? static_cast<const int*>(args.experts)[at]
-                                               : static_cast<const int64_t*>(args.experts)[at];
-  return 0 <= expert && expert < args.group_count ? expert : args.group_count;
+// Calls visit(group, sum of `size` over the groups before it). The whole warp must call this.
+template <class Size, class Visit>
+__device__ inline void scan(int groups, Size size, Visit visit) {
+  const int lane = threadIdx.x % kWarpSize;
+  int2 before = {};
+#pragma unroll 1
+  for (int group = lane; group - lane < groups; group += kWarpSize) {
+    const int2 own = group < groups ? size(group) : int2{};
+    const int2 end = {before.x + warp_running_sum(own.x), before.y + warp_running_sum(own.y)};
+    if (group < groups) visit(group, int2{end.x - own.x, end.y - own.y});
+    before = {__shfl_sync(kAllLanes, end.x, kWarpSize - 1),
+              __shfl_sync(kAllLanes, end.y, kWarpSize - 1)};
+  }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) route(const Routing args) {
-  __shared__ int counts[kMaxGroups + 1], first_tiles[kMaxGroups + 2];
-  const int thread = threadIdx.x, lane = thread % kWarpSize, groups = args.group_count + 1;
-  for (int group = thread; group < groups; group += kThreads) counts[group] = 0;
-  __syncthreads();
-#pragma unroll 4
-  for (int slot = thread; slot < args.slots; slot += kThreads) {
-    atomicAdd(&counts[group_of(args, slot)], 1);
+// Calls count(slot, group) for this thread's slots. Where there are many, several loads fly at
+// once.
+template <class Count>
+__device__ inline void for_each_slot(const Choices& choices, Count count) {
+  constexpr int kBatch = 8;
+  int slot = threadIdx.x;
+  for (; choices.is_dense() && slot + (kBatch - 1) * kThreads < choices.slots;
+       slot += kBatch * kThreads) {
+    int64_t experts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) experts[i] = choices.expert_at(slot + i * kThreads);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) count(slot + i * kThreads, choices.group_for(experts[i]));
   }
+#pragma unroll 1
+  for (; slot < choices.slots; slot += kThreads) count(slot, choices.group_of(slot));
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) route(const __grid_constant__ Routing args) {
+  // `cursors` first count the slots of earlier blocks, and `counts` the others.
+  __shared__ int cursors[kMaxGroups + 1], counts[kMaxGroups + 1];
+  const Choices& choices = args.choices;
+  const int thread = threadIdx.x, warp = thread / kWarpSize, groups = choices.group_count + 1;
+  const int share = ceil_div(choices.slots, gridDim.x),
+            first = min(choices.slots, int(blockIdx.x) * share);
+#pragma unroll 1
+  for (int group = thread; group < groups; group += kThreads) cursors[group] = counts[group] = 0;
+  wait_for_previous_kernel(/*admit_next=*/true);
   __syncthreads();
 
-  if (thread < kWarpSize) {
-    int before = 0;
-    for (int group = lane; group - lane < groups; group += kWarpSize) {
-      int end = group < groups ? ceil_div(counts[group], args.tile_rows) : 0;
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const int earlier = __shfl_up_sync(kAllLanes, end, distance);
-        if (lane >= distance) end += earlier;
+  for_each_slot(choices, [&](int slot, int group) {
+    atomicAdd((slot < first ? cursors : counts) + group, 1);
+  });
+  __syncthreads();
+#pragma unroll 1
+  for (int group = thread; group < groups; group += kThreads) counts[group] += cursors[group];
+  __syncthreads();
+
+  if (warp < kHeights) {
+    const int height = (warp + 1) * kHeightStep;
+    Group* const list = args.lists + int64_t{warp} * args.list_length;
+    const auto size = [&](int group) {
+      return int2{counts[group], ceil_div(counts[group], height)};
+    };
+    scan(groups, size, [&](int index, int2 before) {
+      const Group group = {index, before.x, counts[index], before.y};
+      if (warp == 0) cursors[index] += group.first;
+      if (index == choices.group_count) {
+        if (blockIdx.x == 0) list[0] = group;
+      } else {
+#pragma unroll 1
+        for (int i = blockIdx.x; i * height < group.count; i += gridDim.x)
+          list[1 + group.first_tile + i] = group;
       }
-      if (group < groups) first_tiles[group + 1] = before + end;
-      before += __shfl_sync(kAllLanes, end, kWarpSize - 1);
-    }
-    if (lane == 0) first_tiles[0] = 0;
+    });
   }
   __syncthreads();
 
-  for (int tile = blockIdx.x * kThreads + thread; tile <= args.tiles;
-       tile += gridDim.x * kThreads) {
-    args.first_steps[tile] = min(tile, first_tiles[args.group_count]);
-    if (first_tiles[groups] <= tile && tile < args.tiles) args.rows[tile * args.tile_rows] = -1;
-  }
-  for (int group = thread / kWarpSize * gridDim.x + blockIdx.x; group < groups;
-       group += kThreads / kWarpSize * gridDim.x) {
-    const int first = first_tiles[group], end = first_tiles[group + 1];
-    for (int tile = first + lane; tile < end; tile += kWarpSize) args.groups[tile] = group;
-    const int first_empty = first * args.tile_rows + counts[group];
-    for (int at = first_empty + lane; at < end * args.tile_rows; at += kWarpSize) {
-      args.rows[at] = -1;
-    }
-  }
-  __syncthreads();
-
-#pragma unroll 4
-  for (int slot = thread; slot < args.slots; slot += kThreads) {
-    if (const int group = group_of(args, slot); group % gridDim.x == blockIdx.x) {
-      args.rows[first_tiles[group] * args.tile_rows + atomicSub(&counts[group], 1) - 1] = slot;
-    }
+#pragma unroll 1
+  for (int slot = first + thread; slot < min(first + share, choices.slots); slot += kThreads) {
+    args.sorted[atomicAdd(cursors + choices.group_of(slot), 1)] = slot;
   }
 }

@@ -1,34 +1,33 @@
 // What every GEMM kernel shares: storing outputs, and the order of tiles.
 //
-// Compile-time parameters arrive as macros. All kernels have OUT_DTYPE, and WHOLE_VECTORS, which
-// says that every row of the output starts and ends on 16 bytes.
+// Compile-time parameters arrive as macros. All kernels have those of terms.cuh, and WHOLE_VECTORS,
+// which says that every row of the output starts and ends on 16 bytes.
 #pragma once
 
 #include "gemm/terms.cuh"
 
-// Two outputs of a 16-bit dtype in one word.
-__device__ inline uint32_t pack_halves(float low, float high) {
-#if LTTUNE_ARCH >= 80
-  uint32_t word;
-  if (kOutDtype == Dtype::bfloat16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  }
-  return word;
-#else
-  return narrow<kOutDtype>(low) | uint32_t{narrow<kOutDtype>(high)} << 16;
-#endif
-}
-
 // One output's bits, in the low end of the word.
 __device__ inline uint32_t float_bits(float value) {
-  return kOutIsHalf ? pack_halves(value, 0) : __float_as_uint(value);
+  return kOutIsHalf ? pack_halves<kOutDtype>(value, 0) : __float_as_uint(value);
 }
 
-__device__ inline uint32_t output_bits(int sum, const TokenTerms& token,
+template <class SumOfRow>
+__device__ inline uint32_t output_bits(SumOfRow sum, const TokenTerms& token,
                                        const ChannelTerms& channel) {
-  return kOutDtype == Dtype::int32 ? sum : float_bits(dequantize(sum, token, channel));
+  if constexpr (kOutDtype == Dtype::int32)
+    return sum(0);
+  else
+    return float_bits(dequantize(sum, token, channel));
+}
+
+// The i-th row of w in a tile. The rows come in runs of kRun, each with the gates of its channels
+// and then their ups, so that one thread gets both sums. Past the edge, the last channel repeats.
+template <int kRun>
+__device__ inline int weight_row(const Gemm& gemm, int first_channel, uint32_t i) {
+  constexpr uint32_t kChannels = kRun / kRowsPerChannel;
+  const int channel =
+      first_channel + (kRowsPerChannel == 1 ? i : i / kRun * kChannels + i % kChannels);
+  return min(channel, gemm.n - 1) + i / kChannels % kRowsPerChannel * gemm.n;
 }
 
 __device__ inline void store_one(const Gemm& gemm, int token, int channel, uint32_t bits) {

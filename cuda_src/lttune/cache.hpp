@@ -91,15 +91,15 @@ inline Candidates on_machine(const Candidates& entries, const Filters& filters) 
   return kept;
 }
 
-// Picks among the rows of one layer and machine. The best role counts first, then the asked
+// Picks among the rows of one layer and machine. The role counts first, by its name, then the asked
 // output dtype, then the plain variant; then the smallest M at or above `m`, else the largest.
 inline std::optional<Entry> closest(const Candidates& entries, std::int64_t m,
                                     const std::string& out_dtype) {
   const auto distance = [&](const Entry* e) {
     const bool below = e->m < m;
-    return std::make_tuple(e->role != "best", e->out_dtype != out_dtype, !e->variant.empty(),
-                           std::string_view(e->out_dtype), std::string_view(e->variant), below,
-                           below ? -e->m : e->m);
+    return std::make_tuple(std::string_view(e->role), e->out_dtype != out_dtype,
+                           !e->variant.empty(), std::string_view(e->out_dtype),
+                           std::string_view(e->variant), below, below ? -e->m : e->m);
   };
   if (entries.empty()) return std::nullopt;
   return **std::min_element(entries.begin(), entries.end(), [&](const Entry* a, const Entry* b) {

@@ -36,7 +36,7 @@ struct Entry {
   std::int64_t m = 0, k = 0, n = 0;
   std::string op, dtype, out_dtype, variant;
   std::string gpu, cublaslt;  // Empty in Paddle's files.
-  std::string role;           // "best" or "paddle".
+  std::string role;           // "best", "paddle" or "cublaslt".
   // A row has one of these two. lttune's own kernels run only from Python.
   std::optional<LtPlan> lt_plan;
   std::string kernel;

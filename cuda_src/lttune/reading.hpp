@@ -88,8 +88,8 @@ inline Row parse_row(const NamedCells& row) {
   entry.gpu = row.text("gpu");
   entry.cublaslt = row.text("cublasLt");
   entry.role = lowered(row.text("role", "paddle"));
-  if (entry.role != "best" && entry.role != "paddle") {
-    throw bad_cell("role", row.text("role"), ", not one of best, paddle");
+  if (entry.role != "best" && entry.role != "paddle" && entry.role != "cublaslt") {
+    throw bad_cell("role", row.text("role"), ", not one of best, paddle, cublaslt");
   }
   entry.kernel = row.text("kernel");
   if (entry.kernel.empty()) entry.lt_plan = parse_lt_plan(row);

@@ -27,7 +27,11 @@ inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k,
   const Candidates all = layer(cache.entries(), "gemm", form.dtype, k, n);
   if (all.empty()) return {std::nullopt, "the cache has no gemm row for this K and N"};
   const Candidates rows = where(all, [&](const Entry& e) {
-    return form.dtype == "int8" || (e.out_dtype == form.out_dtype && e.variant == form.variant);
+    // Only our kernels heed constant_weights.
+    const std::string constant =
+        "constant_weights" + std::string(!form.variant.empty(), '_') + form.variant;
+    const bool same_variant = e.variant == form.variant || e.variant == constant;
+    return form.dtype == "int8" || (e.out_dtype == form.out_dtype && same_variant);
   });
   if (rows.empty())
     return {std::nullopt, "the cache's rows are of another output dtype or variant"};
@@ -41,7 +45,12 @@ inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k,
   const Candidates near = where(local, [&](const Entry& e) {
     return m <= kMaxMFactor * e.m && e.m <= std::max(kMaxMFactor * m, kFewTokens);
   });
-  const Entry entry = *closest(near.empty() ? local : near, m, form.out_dtype);
+  // Where the best row may be one of our kernels, another holds the best algorithm.
+  const Candidates own = where(near, [](const Entry& e) { return e.role == "cublaslt"; });
+  const Entry entry = *closest(!own.empty()    ? own
+                               : !near.empty() ? near
+                                               : local,
+                               m, form.out_dtype);
 
   // Paddle's rows name no machine, and our kernels do not depend on cuBLASLt.
   const bool same_version = !entry.lt_plan || entry.cublaslt == cublaslt;

@@ -8,7 +8,7 @@ __device__ inline float* vector(const int8_t* address) {
 
 extern "C" __global__ void copy_terms(const __grid_constant__ Gemm gemm) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  const ChannelTerms channel = load_channel_terms(gemm, i);
+  const RowTerms channel = load_row_terms(gemm, i, gemm.n, 0);
   if (i < gemm.m) vector(gemm.x)[i] = load_token_terms(gemm, i).x_scale;
   if (i < gemm.n) vector(gemm.w)[i] = channel.w_scale;
   store_one(gemm, 0, i, float_bits(channel.bias));

@@ -1,54 +1,17 @@
 // From a row of floats to int8: value = round(x / scale) + zero point, with ties to even.
-//
-// A block owns the row, and keeps it in registers between finding its range and rounding it.
 // lttune/torch/plain.py has the same arithmetic in plain PyTorch.
 //
-// IN_DTYPE    is the floats' dtype. Rows start and end on a multiple of WIDTH elements.
 // STATIC      takes the scale and the zero point as given.
 // ASYMMETRIC  spreads the range from the lowest to the highest value over -128 to 127. Otherwise
 //             the largest magnitude becomes 127.
 // ROTATE      first applies the Hadamard transform to each whole block of 64 elements.
+// FP8         rounds to e4m3 instead, whose largest value is 448.
 #pragma once
 
-#include "common/types.cuh"
+#include "operands/pieces.cuh"
 
-constexpr Dtype kInDtype = Dtype::IN_DTYPE;
-constexpr int kInBytes = item_bytes(kInDtype);
-constexpr int kPiece = 8;  // The adjacent elements that a thread takes at a time.
-constexpr int kHeld = 4;   // Pieces that a thread keeps; the rest of a longer row is read twice.
 constexpr uint32_t kSignBit = 0x80000000, kInfinityBits = 0x7f800000, kNanBits = 0x7fc00000;
-
-struct Piece {
-  float values[kPiece];
-};
-
-// A piece as it lies in memory, with zeros past the row's end.
-struct RawPiece {
-  struct alignas(kInBytes* WIDTH) Load {
-    uint16_t halves[kInBytes / 2 * WIDTH];
-  };
-  Load loads[kPiece / WIDTH];
-
-  __device__ static RawPiece load(const char* row, int k, int piece) {
-    RawPiece raw = {};
-    const Load* const from = reinterpret_cast<const Load*>(row + int64_t{piece} * sizeof(raw));
-    const int64_t left = k - int64_t{piece} * kPiece;
-#pragma unroll
-    for (int i = 0; i < kPiece / WIDTH; ++i) {
-      if (i * WIDTH < left) raw.loads[i] = from[i];
-    }
-    return raw;
-  }
-
-  __device__ float operator[](int i) const {
-    const uint16_t* const halves = loads[i / WIDTH].halves + i % WIDTH * kInBytes / 2;
-    if constexpr (kInDtype == Dtype::float32) {
-      return __uint_as_float(halves[0] | uint32_t{halves[1]} << 16);
-    } else {
-      return widen<kInDtype>(halves[0]);
-    }
-  }
-};
+constexpr float kLargest = FP8 ? 448 : 127;
 
 // The Hadamard transform is six rounds that each turn pairs (a, b) into (a + b, a - b). Eight
 // lanes hold a block, so three rounds lie within a thread and three go across lanes. Dividing by
@@ -75,29 +38,13 @@ __device__ inline Piece rotated(Piece piece) {
   return piece;
 }
 
-// The floats to be rounded. The whole warp must call this together, with adjacent pieces.
-__device__ inline Piece unpack(const RawPiece& raw, int k, int index) {
-  Piece piece;
-#pragma unroll
-  for (int i = 0; i < kPiece; ++i) piece.values[i] = raw[i];
-  if constexpr (ROTATE) {
-    const int in_whole_blocks = k / 64 * (64 / kPiece), first = index - threadIdx.x % kWarpSize;
-    if (first + kWarpSize <= in_whole_blocks) return rotated(piece);
-    if (first < in_whole_blocks) {
-      const Piece mixed = rotated(piece);
-      if (index < in_whole_blocks) piece = mixed;
-    }
-  }
-  return piece;
-}
-
-// Calls visit(piece, index) for this thread's pieces from `first` on, and perhaps one of zeros.
-template <class Visit>
-__device__ inline void for_each_piece(const char* row, int k, int first, Visit visit) {
-  const int lane = threadIdx.x % kWarpSize, pieces = ceil_div(k, kPiece);
-  for (int index = first + threadIdx.x; index - lane < pieces; index += blockDim.x) {
-    visit(unpack(RawPiece::load(row, k, index), k, index), index);
-  }
+// The whole warp must call this together, with adjacent pieces.
+__device__ inline Piece rotated_if_whole(const Piece& piece, int k, int index) {
+  const int in_whole_blocks = k / 64 * (64 / kPiece), first = index - threadIdx.x % kWarpSize;
+  if (first + kWarpSize <= in_whole_blocks) return rotated(piece);
+  if (first >= in_whole_blocks) return piece;
+  const Piece mixed = rotated(piece);
+  return index < in_whole_blocks ? mixed : piece;
 }
 
 __device__ inline uint32_t warp_max(uint32_t value) {
@@ -166,7 +113,7 @@ __device__ inline Grid grid_for(const Range& range, Grid grid) {
     grid.scale = __fdiv_rn(__fsub_rn(__uint_as_float(range.high), low), 255);
     grid.zero_point = __float2int_rn(fminf(127, __fsub_rn(-128, __fdiv_rn(low, grid.scale))));
   } else if constexpr (!STATIC) {
-    grid = {__fdiv_rn(__uint_as_float(largest), 127), 0};
+    grid = {__fdiv_rn(__uint_as_float(largest), kLargest), 0};
   }
   if (max(largest, __float_as_uint(grid.scale) & ~kSignBit) >= kInfinityBits) {
     grid.scale = __uint_as_float(kNanBits);
@@ -180,10 +127,18 @@ __device__ inline uint2 rounded(Piece piece, const Grid& grid, const Divider& di
   if (!(grid.scale > 0)) return {};
   // A symmetric range fits its scale, unless that is so tiny that it has lost digits.
   if (STATIC || ASYMMETRIC || divider.boost != 1) {
-    const float low = ((STATIC || ASYMMETRIC ? -128 : -127) - grid.zero_point) * divider.scale;
-    const float high = (127 - grid.zero_point) * divider.scale;
+    const float low =
+        ((!FP8 && (STATIC || ASYMMETRIC) ? -128 : -kLargest) - grid.zero_point) * divider.scale;
+    const float high = (kLargest - grid.zero_point) * divider.scale;
 #pragma unroll
     for (float& value : piece.values) value = fmaxf(low, fminf(high, value * divider.boost));
+  }
+  if constexpr (FP8) {
+    const auto pair = [&](int i) {
+      return pack_e4m3(divider.of_boosted(piece.values[i]),
+                       divider.of_boosted(piece.values[i + 1]));
+    };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
   }
   // Adding 1.5 * 2^23 rounds to an integer in the lowest bits, far faster than a conversion does.
   const auto byte = [&](int i) {
@@ -195,30 +150,4 @@ __device__ inline uint2 rounded(Piece piece, const Grid& grid, const Divider& di
                        __byte_perm(byte(i + 2), byte(i + 3), 0x40), 0x5410);
   };
   return {word(0), word(4)};
-}
-
-// The whole block calls this. It calls store(index, bytes) for each piece of the row. `range` is
-// what else the grid must cover, and `given` is the static grid.
-template <class Store>
-__device__ inline Grid quantize_row(const char* row, int k, Range range, Grid given, Store store) {
-  const int first_not_held = kHeld * blockDim.x, pieces = ceil_div(k, kPiece);
-  const auto index = [](int i) { return int(i * blockDim.x + threadIdx.x); };
-  RawPiece raw[kHeld];
-  Piece held[kHeld];
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) raw[i] = RawPiece::load(row, k, index(i));
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) range.add(held[i] = unpack(raw[i], k, index(i)));
-  for_each_piece(row, k, first_not_held, [&](const Piece& piece, int) { range.add(piece); });
-  range.join_block();
-
-  const Grid grid = grid_for(range, given);
-  const Divider divider(grid.scale);
-  const auto finish = [&](const Piece& piece, int at) {
-    if (at < pieces) store(at, rounded(piece, grid, divider));
-  };
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) finish(held[i], index(i));
-  for_each_piece(row, k, first_not_held, finish);
-  return grid;
 }

@@ -13,6 +13,12 @@ DEFAULT_WORKSPACE_BYTES = 32 * 2**20
 class Role(StrEnum):
     BEST = "best"
     PADDLE = "paddle"  # The best plan that Paddle's twelve columns can express.
+    CUBLASLT = "cublaslt"  # cuBLASLt's best, where the best of all may be one of our kernels.
+
+    @property
+    def reader(self) -> str:
+        """Whom a row is for, unless that is lttune itself."""
+        return {"paddle": "Paddle's file", "cublaslt": "other programs"}.get(self, "")
 
 
 class Source(StrEnum):

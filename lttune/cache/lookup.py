@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 
-from lttune.cache.entry import Entry, Key, Role
+from lttune.cache.entry import Entry, Key
 from lttune.cache.reading import read
 from lttune.core.dtypes import dtype_name
 from lttune.core.resources import FilePath, cache_path
@@ -52,12 +52,13 @@ def on_machine(entries: Iterable[Entry], gpu: str | None, cublaslt: str | None) 
 def sweeps(entries: Iterable[Entry], out_dtype: str, variant: str) -> list[list[Entry]]:
     """Divide the rows of one operation, layer and machine into those that differ only in M.
 
-    The best role comes first, then the asked output dtype, then the asked variant.
+    Roles go by their names, so the best comes first. Then come the asked output dtype and
+    the asked variant.
     """
 
-    def distance(entry: Entry) -> tuple[bool, bool, bool, str, str]:
+    def distance(entry: Entry) -> tuple[str, bool, bool, str, str]:
         has = entry.problem
-        unlike = entry.role is not Role.BEST, has.out_dtype != out_dtype, has.variant != variant
+        unlike = entry.role, has.out_dtype != out_dtype, has.variant != variant
         return *unlike, has.out_dtype, has.variant
 
     ordered = sorted(entries, key=lambda entry: (distance(entry), entry.m))

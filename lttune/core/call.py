@@ -8,13 +8,15 @@ from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from lttune.core.dtypes import FP8
+from lttune.core.dtypes import FP8, ITEM_BYTES
 from lttune.core.problem import Problem
 from lttune.core.scheme import ROW_BYTES
 from lttune.core.variant import Variant
 
 # No plan asks for more alignment than this, and fresh arrays have it.
 FULL_ALIGNMENT = 256
+# The activations of cuda_src/gemm/gates.cuh.
+GATES = ("silu", "gelu", "gelu_tanh")
 
 _T = TypeVar("_T")
 _ABSENT: Any = None
@@ -35,6 +37,8 @@ class Operands(NamedTuple, Generic[_T]):
     x_zero_point: _T = _ABSENT
     w_sums: _T = _ABSENT
     rules: _T = _ABSENT  # The experts that tokens chose, for gather_gemm_scatter.
+    sorted_rules: _T = _ABSENT  # Their sorted form, if a Routing has made it.
+    norm_weight: _T = _ABSENT  # Of an RMSNorm in front of a linear layer.
 
 
 def addresses(**given: int) -> Operands[int]:
@@ -88,6 +92,7 @@ class Call(NamedTuple):
     x_alignment_bytes: int = FULL_ALIGNMENT
     w_alignment_bytes: int = FULL_ALIGNMENT
     out_alignment_bytes: int = FULL_ALIGNMENT
+    gate: str = ""  # One of GATES. w's rows are then gates and ups, and out has N / 2 columns.
 
     @classmethod
     def dense(cls, problem: Problem) -> "Call":
@@ -108,15 +113,29 @@ class Call(NamedTuple):
             return Variant(self.constant_weights)
         strides = {term.name: term.stride for term in self.terms}
         row_scales = bool(strides.get("w_scale") or strides.get("x_scale"))
-        return Variant(row_scales=row_scales, bias="bias" in strides)
+        return Variant(self.constant_weights and self.dtype == FP8, row_scales, "bias" in strides)
 
     def problem(self, op: str) -> Problem:
         """The key of this call in a cache."""
         return Problem(self.m, self.k, self.n, op, self.dtype, self.out_dtype, _variant_text(self))
 
     @property
+    def rows_per_channel(self) -> int:
+        return 2 if self.gate else 1
+
+    @property
+    def channels(self) -> int:
+        return self.n // self.rows_per_channel
+
+    @property
     def out_shape(self) -> tuple[int, int]:
-        return self.m, self.n
+        return self.m, self.channels
+
+    @property
+    def out_is_aligned(self) -> bool:
+        """Whether every row of out starts and ends on 16 bytes."""
+        row_bytes = (self.out_stride | self.channels) * ITEM_BYTES[self.out_dtype]
+        return not (self.out_alignment_bytes | row_bytes) % ROW_BYTES
 
     @property
     def input_alignment_bytes(self) -> int:
@@ -128,7 +147,7 @@ class Call(NamedTuple):
 
     @property
     def inputs_are_aligned(self) -> bool:
-        """Whether every row of an int8 x and w starts on 16 bytes."""
+        """Whether every row of an 8-bit x and w starts on 16 bytes."""
         bits = self.input_alignment_bytes | self.x_stride | self.w_stride
         return self.rows_do_not_overlap and not bits % ROW_BYTES
 

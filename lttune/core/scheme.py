@@ -1,6 +1,8 @@
-"""How activations become int8."""
+"""How activations become 8 bits."""
 
 from typing import NamedTuple
+
+from lttune.core.dtypes import FP8
 
 # `rotate` mixes each run of this many inputs. Those after the last whole run stay as they are.
 ROTATION_BLOCK = 64
@@ -18,6 +20,11 @@ class Scheme(NamedTuple):
     per_tensor: bool = False  # A dynamic range is that of all tokens together.
     asymmetric: bool = False
     rotate: bool = False
+    fp8: bool = False  # e4m3, and not int8. It has no zero points.
+
+    @property
+    def dtype(self) -> str:
+        return FP8 if self.fp8 else "int8"
 
 
 def padded_length(k: int) -> int:

@@ -15,7 +15,7 @@ MAX_GROUPS = 4096
 class Variant(NamedTuple):
     """Files, and so problems, hold it as text: the fields that are set, as in `row_scales_bias`."""
 
-    constant_weights: bool = False  # gemm_dequant: no earlier kernel on the stream writes w.
+    constant_weights: bool = False  # int8 and fp8: no earlier kernel on the stream writes w.
     row_scales: bool = False  # fp8: a scale for each row, and not one for each tensor.
     bias: bool = False  # A float gemm adds one.
     groups: int = 0  # gather_gemm_scatter, by a rulebook.
@@ -79,6 +79,8 @@ def checked_form(dtype: Any, out_dtype: str = "", variant: str = "") -> tuple[st
             return dtype, "", ""
         if has.row_scales and dtype != FP8:
             raise ArgumentError(f"scales for each row need the dtype fp8, not {dtype}")
+        if has.constant_weights and dtype == FP8:
+            variant = str(has._replace(constant_weights=False))
         known = [
             Variant(row_scales=r, bias=b) for r in (False, dtype == FP8) for b in (False, True)
         ]

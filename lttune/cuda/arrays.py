@@ -99,7 +99,7 @@ def _cupy_kind(cupy: Any) -> ArrayKind:
         stream=lambda device: cupy.cuda.get_current_stream(device).ptr,
         device=cupy.cuda.runtime.getDevice,
         using_device=cupy.cuda.Device,
-        dtype=lambda name: cupy.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name),
+        dtype=lambda name: cupy.dtype(getattr(ml_dtypes, name, name)),
         empty=empty,
         scratch=scratch,
         release=lambda _: None,  # It goes with its last reference.
@@ -132,14 +132,16 @@ def device_of(values: Any) -> int:
 
 
 def to_cupy(name: str, values: Any) -> Any:
-    """A list or any library's array, on the current GPU and in the order of CuPy's stream."""
+    """A list or any library's array, on the current GPU. This waits for that library's stream."""
     import numpy
 
     cupy = load_cupy()
     try:
-        on_gpu = device_of(values) >= 0
-        return cupy.asarray(cupy.from_dlpack(values) if on_gpu else numpy.asarray(values))
-    except (TypeError, ValueError) as error:
+        if (device := device_of(values)) < 0:
+            return cupy.asarray(numpy.asarray(values))
+        driver.call("cuStreamSynchronize", kind_of(values.__class__).stream(device))
+        return cupy.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"{name} must be an array of numbers: {error}") from None
 
 

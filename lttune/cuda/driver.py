@@ -15,6 +15,7 @@ from lttune.errors import CudaError, SetupError
 OLDEST_ARCH = 75
 # Our fused kernels need cp.async and the int8 mma.sync of this generation.
 FIRST_ARCH_WITH_FUSED_KERNELS = 80
+FIRST_ARCH_WITH_FP8 = 89
 # What LTTUNE_ARCH may name, and the most shared memory that a block gets there.
 _STAND_IN_SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
 

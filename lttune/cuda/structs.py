@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from lttune.core.resources import data_folder
 
-_CODES = {"int": "i", "Dtype": "i", "int64_t": "q", "uint64_t": "Q", "double": "d", "uint8_t": "s"}
+_CODES = {"int": "i", "Dtype": "i", "int64_t": "q", "uint64_t": "Q", "uint8_t": "s"}
+_CODES |= {"float": "f", "double": "d"}
 
 
 class Field(NamedTuple):

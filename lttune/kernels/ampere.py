@@ -15,11 +15,12 @@ from lttune.kernels.family import KernelFamily, Params
 _NAMES = ("tile_m", "tile_n", "tile_k", "stages", "warps_m", "warps_n", "unaligned")
 # The largest first. All fit the 99 KiB of shared memory that a block gets on sm_86 and sm_89.
 _TILES = (
-    (128, 256, 64, 4, 2, 4, 0), (256, 128, 64, 3, 4, 2, 0), (128, 128, 64, 4, 2, 2, 0),
-    (128, 64, 128, 4, 2, 2, 0), (64, 128, 128, 4, 2, 2, 0), (64, 64, 128, 6, 2, 2, 0),
-    (64, 32, 256, 4, 4, 2, 0), (32, 64, 256, 4, 2, 4, 0), (32, 32, 256, 6, 2, 2, 0),
+    (128, 256, 64, 4, 2, 4, 0), (256, 128, 64, 3, 4, 2, 0), (128, 192, 64, 4, 2, 4, 0),
+    (128, 128, 64, 4, 2, 2, 0), (128, 96, 128, 3, 2, 2, 0), (128, 64, 128, 4, 2, 2, 0),
+    (64, 128, 128, 4, 2, 2, 0), (64, 64, 128, 6, 2, 2, 0), (64, 32, 256, 4, 4, 2, 0),
+    (32, 64, 256, 4, 2, 4, 0), (32, 32, 256, 6, 2, 2, 0),
 )  # fmt: skip
-GENERAL = KernelPlan.of("ampere", **dict(zip(_NAMES, _TILES[5], strict=True)))
+GENERAL = KernelPlan.of("ampere", **dict(zip(_NAMES, _TILES[7], strict=True)))
 
 
 def _blocks(call: Call, params: Params) -> int:
@@ -40,7 +41,7 @@ class Ampere(KernelFamily):
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
         terms_bytes = tile_terms_bytes(call, params["tile_m"], params["tile_n"])
         has_room = _shared_bytes(params) + terms_bytes <= gpu.shared_bytes
-        return gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and has_room
+        return gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and call.dtype == "int8" and has_room
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
         return params["tile_m"] <= max(2 * call.m, 32)

@@ -5,14 +5,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lttune.core.call import TERMS, Call, TermLayout, for_any_m
-from lttune.core.dtypes import DTYPE_NUMBERS, ITEM_BYTES
+from lttune.core.dtypes import DTYPE_NUMBERS
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 
 # The fields of the struct Gemm that a launch fills in: the first of its Operands.
 GEMM_OPERANDS = ("x", "w", "out", *(f"{name}.data" for name in TERMS))
 _TERM_NAMES = tuple(TERMS)
-_SIZES = ("m", "k", "n", "x_stride", "w_stride", "out_stride", "constant_weights")
+_SIZES = ("m", "k", "x_stride", "w_stride", "out_stride", "constant_weights")
+_SUMS = {"int8": "int", "float64": "double"}
 
 
 class Bound(NamedTuple):
@@ -29,10 +30,16 @@ def aligned(size_bytes: int) -> int:
 
 def gemm_build(call: Call, source: str, **macros: int | str) -> Build:
     """A kernel that writes this call's output."""
-    row_bytes = (call.out_stride | call.n) * ITEM_BYTES[call.out_dtype]
     macros |= {f"has_{term.name}": 1 for term in call.terms if TERMS[term.name].is_optional_code}
-    is_whole = not (call.out_alignment_bytes | row_bytes) % 16
-    return Build.of(source, out_dtype=call.out_dtype, whole_vectors=int(is_whole), **macros)
+    return Build.of(
+        source,
+        in_dtype=call.dtype,
+        sum=_SUMS.get(call.dtype, "float"),
+        out_dtype=call.out_dtype,
+        gate=call.gate or "none",
+        whole_vectors=int(call.out_is_aligned),
+        **macros,
+    )
 
 
 def tile_terms_bytes(call: Call, tile_m: int, tile_n: int) -> int:
@@ -68,7 +75,8 @@ def gemm_fields(call: Call) -> dict[str, int]:
 
 @for_any_m
 def _layer_fields(call: Call) -> dict[str, int]:
-    return term_fields(_TERM_NAMES, call.terms) | {name: getattr(call, name) for name in _SIZES}
+    sizes = {name: getattr(call, name) for name in _SIZES} | {"n": call.channels}
+    return term_fields(_TERM_NAMES, call.terms) | sizes
 
 
 def bind_gemm(function: Function, blocks: int, call: Call) -> Bound:

@@ -3,20 +3,19 @@
 import math
 
 from lttune.core.call import Call
+from lttune.core.dtypes import FP8
+from lttune.core.scheme import ROW_BYTES
 from lttune.core.space import Axis
-from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
+from lttune.cuda.driver import FIRST_ARCH_WITH_FP8, FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import Bound, bind_gemm
 from lttune.kernels.family import KernelFamily, Params
 
 # tile_m, tile_n, warps and depth.
-_TILES = (
-    (8, 16, 8, 4), (8, 16, 4, 4), (8, 16, 4, 2), (8, 16, 16, 4), (8, 32, 16, 2),
-    (16, 16, 8, 4), (16, 16, 8, 2), (16, 32, 16, 2), (32, 32, 8, 2),
-)  # fmt: skip
+_TILES = ((8, 16, 8, 4), (8, 16, 4, 4), (8, 16, 4, 2), (16, 16, 8, 4), (16, 16, 8, 2))
 # Above this M, every block reading all of x costs more than it saves.
-_MOST_TOKENS = 8
+MOST_TOKENS = 8
 
 
 class Decode(KernelFamily):
@@ -24,10 +23,15 @@ class Decode(KernelFamily):
     axes = (Axis(("tile_m", "tile_n", "warps", "depth"), _TILES),)
 
     def rank(self, call: Call) -> int:
-        return 0 if call.m <= _MOST_TOKENS else 2
+        return 0 if call.m <= MOST_TOKENS else 2
 
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        return gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and call.m <= params["tile_m"]
+        if call.dtype == FP8:
+            has_whole_rows = call.inputs_are_aligned and not call.k % ROW_BYTES
+            runs = gpu.arch >= FIRST_ARCH_WITH_FP8 and has_whole_rows
+        else:
+            runs = gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and call.dtype == "int8"
+        return runs and call.m <= params["tile_m"]
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
         return params["tile_m"] < max(2 * call.m, 16)

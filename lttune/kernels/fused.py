@@ -1,6 +1,6 @@
 """The register of our GEMM kernels, and what can be asked of their plans.
 
-The families see only rows that start on 16 bytes. Other rows are copied first.
+The families see only int8 rows that start on 16 bytes. Other rows are copied first.
 """
 
 from functools import lru_cache
@@ -18,11 +18,7 @@ FAMILIES = {family.name: family for family in _ALL}
 
 @lru_cache(maxsize=4096)
 def exists(plan: KernelPlan) -> bool:
-    """A cache of another release may name a kernel, or a tile, that this one lacks."""
-    family, params = FAMILIES.get(plan.kernel), plan.settings
-    if family is None or params.keys() != set(family.names):
-        return False
-    return all(tuple([params[name] for name in axis.names]) in axis.values for axis in family.axes)
+    return plan.kernel in FAMILIES and FAMILIES[plan.kernel].has(plan.settings)
 
 
 def fits(gpu: Gpu, call: Call, plan: KernelPlan) -> bool:
@@ -39,7 +35,7 @@ def estimate(gpu: Gpu, call: Call, plan: KernelPlan) -> float | None:
 
 
 def hints(gpu: Gpu, call: Call) -> tuple[KernelPlan, ...]:
-    """Likely winners, the default first. There is always one.
+    """Likely winners, the default first. For int8 there is always one.
 
     Ranking takes a millisecond, and a server meets thousands of M. Tiles are multiples of these
     steps, so those M that round up alike share a ranking.

@@ -5,20 +5,15 @@ import math
 from typing import NamedTuple
 
 from lttune.core.call import Call, Operands
+from lttune.core.dtypes import FP8
 from lttune.core.space import Axis
 from lttune.cuda import functions
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
-from lttune.kernels.binding import (
-    GEMM_OPERANDS,
-    Bound,
-    gemm_fields,
-    tile_terms_bytes,
-)
+from lttune.kernels import decode, ring
+from lttune.kernels.binding import GEMM_OPERANDS, Bound, gemm_fields
 from lttune.kernels.family import KernelFamily, Params
-
-BOX_K, MAX_STAGES = 128, 16  # As in hopper.cu.
 
 # tile_m, tile_n, tile_k, groups, swapped and pingpong. Widths come in small steps, because what
 # wins between the two limits is a count of tiles just under a multiple of the count of SMs.
@@ -40,7 +35,6 @@ _CLUSTERS = (
 # The stages get this much shared memory. The first is all that there is beside the usual
 # terms; the second leaves room for another block, of this launch or of the next.
 _PIPELINE_KIB = (221, 106, 68)
-_SHARED_KIB, _BARRIER_BYTES = 227, 512
 # Tiles in a band of the raster order: along M or, if negative, along N.
 _BANDS = (4, 16, 8, -8, -32)
 _HINTS = 16
@@ -67,9 +61,7 @@ class _Layout(NamedTuple):
 
 
 def _ring_bytes(call: Call, p: Params) -> int:
-    """Two tiles' terms and the barriers come first, and the ring starts on a whole KiB."""
-    static_bytes = 2 * tile_terms_bytes(call, p["tile_m"], p["tile_n"]) + _BARRIER_BYTES
-    return 1024 * min(p["pipeline_kib"], _SHARED_KIB - math.ceil(static_bytes / 1024))
+    return min(1024 * p["pipeline_kib"], ring.free_bytes(call, p))
 
 
 def _lay_out(call: Call, p: Params) -> _Layout:
@@ -78,8 +70,8 @@ def _lay_out(call: Call, p: Params) -> _Layout:
     slice_rows = 8 * p["cluster_n"]
     x_rows = min(tile_m, math.ceil(call.m / slice_rows) * slice_rows)
     stage_bytes = (x_rows + tile_n) * p["tile_k"]
-    overread_bytes = max(0, tile_m - x_rows - tile_n) * BOX_K
-    stages = min(MAX_STAGES, (_ring_bytes(call, p) - overread_bytes) // stage_bytes)
+    overread_bytes = max(0, tile_m - x_rows - tile_n) * ring.BOX_K
+    stages = min(ring.MAX_STAGES, (_ring_bytes(call, p) - overread_bytes) // stage_bytes)
     inbox_bytes = 4 * tile_m * tile_n if split_k > 1 else 0
     return _Layout(
         patches_m=math.ceil(call.m / (tile_m * p["cluster_m"])),
@@ -101,6 +93,8 @@ def _estimate_cycles(gpu: Gpu, call: Call, p: Params) -> float:
     columns = p["tile_m" if p["swapped"] else "tile_n"]
     paid_columns = max(columns, 128 if p["pingpong"] else (columns + 64) / 2)
     mma = area * p["tile_k"] / multiplies * paid_columns / columns
+    if call.dtype == FP8 and p["groups"] == 1:
+        mma *= 1.8  # The tensor cores wait while it adds up its partial sums.
     loads = (layout.x_rows + p["tile_n"] / p["cluster_m"]) * p["tile_k"] / l2_bytes
     step = max(mma, loads, shortest_step) + 0.035 * min(mma, loads)
     tile = layout.steps * step + (0 if p["pingpong"] else area / outputs)
@@ -130,6 +124,11 @@ class Hopper(KernelFamily):
         p = params
         if gpu.arch != 90 or not call.k or (p["pingpong"] and p["split_k"] > 1):
             return False
+        takes_fp8 = call.inputs_are_aligned and not p["pingpong"]
+        if call.dtype != "int8" and not (call.dtype == FP8 and takes_fp8):
+            return False
+        if ring.sum_registers(call, p) > ring.MAX_SUM_REGISTERS or (call.gate and p["swapped"]):
+            return False
         if p["tile_m"] % (8 * p["cluster_n"]) or p["tile_n"] % (8 * p["cluster_m"]):
             return False
         layout = _lay_out(call, p)
@@ -146,6 +145,8 @@ class Hopper(KernelFamily):
             or (p["pingpong"] and single_wave)
             or (p["band"] != _BANDS[0] and (single_wave or tiles_m <= _BANDS[0]))
             or (m >= _MULTICAST_M and layout.cluster == 1)
+            # It leads from one launch of its own to the next, but not with glue between them.
+            or (call.constant_weights and m <= decode.MOST_TOKENS)
         )
 
     def hints(self, gpu: Gpu, call: Call) -> list[Params]:
@@ -160,13 +161,14 @@ class Hopper(KernelFamily):
 
     def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
         p, layout = params, _lay_out(call, params)
-        sums_per_thread = p["tile_m"] * p["tile_n"] // (128 * (1 if p["pingpong"] else p["groups"]))
-        threads = 128 * p["groups"] + (128 if p["groups"] == 2 and sums_per_thread > 48 else 96)
+        trades_registers = p["groups"] == 2 and ring.sum_registers(call, p) > 48
+        threads = 128 * p["groups"] + (128 if trades_registers else 96)
         block = build, threads, layout.shared_bytes, layout.cluster
         function = Function(gpu, *block, dependent=call.constant_weights)
         clusters = layout.patches_m * layout.patches_n
         if p["split_k"] == 1:
             clusters = min(clusters, functions.resident_clusters(function))
+        tile_channels = p["tile_n"] // call.rows_per_channel
         schedule = {
             "log_cluster_m": p["cluster_m"].bit_length() - 1,
             "log_cluster_n": p["cluster_n"].bit_length() - 1,
@@ -180,12 +182,12 @@ class Hopper(KernelFamily):
             "x_rows": layout.x_rows,
             "last_token": max(0, call.m - p["tile_m"]),
             # Outputs are stored eight channels at a time.
-            "last_channel": max(0, call.n + -call.n % 8 - p["tile_n"]),
+            "last_channel": max(0, call.channels + -call.channels % 8 - tile_channels),
         }
         blocks, fields = clusters * layout.cluster, gemm_fields(call) | schedule
         launch_kernel, tensor_map = function.launcher(blocks, _LATE, fields), functions.tensor_map
         x_box = call.m, call.k, call.x_stride, layout.x_rows // p["cluster_n"]
-        w_box = call.n, call.k, call.w_stride, p["tile_n"] // p["cluster_m"]
+        w_box = call.n, call.k, call.w_stride, min(tile_channels, p["tile_n"] // p["cluster_m"])
 
         def launch(stream: int, at: Operands[int], _scratch: int) -> None:
             maps = tensor_map(at.x, x_box), tensor_map(at.w, w_box)

@@ -32,8 +32,7 @@ class Plain(KernelFamily):
         return [PLAIN.settings] * self.could_win(gpu, call, PLAIN.settings)
 
     def build(self, call: Call, params: Params) -> Build:
-        sums = "int" if call.dtype == "int8" else "float"
-        return gemm_build(call, "gemm/plain", in_dtype=call.dtype, sum=sums)
+        return gemm_build(call, "gemm/plain")
 
     def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
         blocks = math.ceil(call.m / _TILE) * math.ceil(call.n / _TILE)

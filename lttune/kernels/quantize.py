@@ -13,9 +13,10 @@ from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import term_fields
 
-_PIECE, _HELD, _MAX_THREADS = 8, 4, 1024  # As in rounding.cuh.
+PIECE, _MAX_THREADS = 8, 1024  # As in pieces.cuh and quantize.cu.
 _STATIC_TERMS = ("x_scale", "x_zero_point")
-_LATE = ("x", "values", "scales", "zero_points", "ranges", "x_scale.data", "x_zero_point.data")
+_INPUTS = ("x", "x_scale.data", "x_zero_point.data", "norm_weight", "residual")
+_LATE = (*_INPUTS, "values", "scales", "zero_points", "sums", "ranges")
 _MAX_RANGES = 256
 # The scratch memory of a range for the whole tensor.
 RANGES_BYTES = 8 * _MAX_RANGES
@@ -25,27 +26,36 @@ Launch = Callable[[int, tuple[int, ...]], None]
 
 
 class QuantizeCall(NamedTuple):
-    """From floats [M, K] to int8 [M, K]. Strides count the elements from row to row."""
+    """From floats [M, K] to 8 bits. Strides count the elements from row to row."""
 
     m: int
     k: int
     dtype: str
     x_stride: int
-    x_alignment_bytes: int
+    alignment_bytes: int  # Of all the floats.
     values_stride: int
     scheme: Scheme = Scheme()
     terms: tuple[TermLayout, ...] = ()  # The static scale and zero point.
+    constant_weights: bool = False  # Those of the GEMM that follows.
+    norm_eps: float | None = None  # If an RMSNorm comes first.
+    residual_stride: int | None = None  # If a residual is added before that.
+
+
+def load_width(dtype: str, alignment_bytes: int, *sizes: int) -> int:
+    """The most elements that a thread can move at once, in rows of these lengths and strides."""
+    return math.gcd(math.gcd(16, alignment_bytes) // ITEM_BYTES[dtype], *sizes)
 
 
 @for_any_m
 def build(call: QuantizeCall) -> Build:
-    item_bytes = ITEM_BYTES[call.dtype]
-    row_bytes = call.k * item_bytes, call.x_stride * item_bytes
+    sizes = call.k, call.x_stride, call.residual_stride or 0
     return Build.of(
         "operands/quantize",
         in_dtype=call.dtype,
-        width=math.gcd(16, call.x_alignment_bytes, *row_bytes) // item_bytes,
-        whole_pieces=int(not call.values_stride % _PIECE),
+        width=load_width(call.dtype, call.alignment_bytes, *sizes),
+        norm=int(call.norm_eps is not None),
+        residual=int(call.residual_stride is not None),
+        whole_pieces=int(not call.values_stride % PIECE),
         **{name: int(flag) for name, flag in call.scheme._asdict().items()},
     )
 
@@ -53,16 +63,21 @@ def build(call: QuantizeCall) -> Build:
 @lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
 def bind(gpu: Gpu, call: QuantizeCall) -> Launch:
     # A few rows end sooner on many threads each; many rows need more loads in flight instead.
-    per_warp = 32 * _PIECE * (1 if call.m <= gpu.sm_count else _HELD)
+    held = 1 if call.m <= gpu.sm_count else 4 if call.norm_eps is None else 2
+    per_warp = 32 * PIECE * held
     threads = min(_MAX_THREADS, 32 * max(1, math.ceil(call.k / per_warp)))
     function = Function(gpu, build(call), threads, dependent=True)
     range_count = min(call.m, _MAX_RANGES)
-    fields = term_fields(_STATIC_TERMS, call.terms) | {
+    fields: dict[str, float] = {}
+    fields |= term_fields(_STATIC_TERMS, call.terms) | {
         "x_stride": call.x_stride,
+        "residual_stride": call.residual_stride or 0,
         "values_stride": call.values_stride,
         "m": call.m,
         "k": call.k,
         "range_count": range_count,
+        "constant_weights": call.constant_weights,
+        "norm_eps": call.norm_eps or 0,
     }
     quantize = function.launcher(call.m, _LATE, fields)
     if not call.scheme.per_tensor:

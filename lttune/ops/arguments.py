@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from lttune.core.call import TERMS, Operands, TermLayout
+from lttune.core.call import GATES, TERMS, TermLayout
 from lttune.core.dtypes import DEQUANT_DTYPES, ITEM_BYTES, dtype_name
 from lttune.core.problem import MAX_K
 from lttune.core.scheme import MAX_ZERO_POINT_K, padded_length
@@ -28,21 +28,22 @@ class Array(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """All that a call says but its addresses. x sets the array library and the device."""
+    """All that a call says but its addresses. The first sets the array library and the device."""
 
     kind: ArrayKind
-    layouts: Operands[Described]
-    alignments_bytes: Operands[int]
+    layouts: Any  # A named tuple, such as Operands, of Described.
+    alignments_bytes: Any
     asked_out_dtype: Any = None
 
     @property
     def device(self) -> int:
-        return self.layouts.x[3] if isinstance(self.layouts.x, tuple) else -1
+        return int(self.layouts[0][3]) if isinstance(self.layouts[0], tuple) else -1
 
     @property
-    def numbers(self) -> tuple[int, ...]:
-        """The places of the operands that are no arrays."""
-        return tuple([at for at, layout in enumerate(self.layouts) if isinstance(layout, type)])
+    def numbers(self) -> tuple[tuple[int, str], ...]:
+        """The places and names of the operands that are no arrays."""
+        named = enumerate(self.layouts._fields)
+        return tuple([(at, name) for at, name in named if isinstance(self.layouts[at], type)])
 
     def has(self, name: str) -> bool:
         return getattr(self.layouts, name) is not None
@@ -126,9 +127,8 @@ class Arguments(NamedTuple):
         return tuple(found)
 
 
-def number_bits(place: int, number: Any) -> int:
+def number_bits(name: str, number: Any) -> int:
     """What a launch gets for an operand that is a number."""
-    name = Operands._fields[place]
     try:
         bits = packed("i" if TERMS[name].dtype == "int32" else "f", [number])
     except OverflowError:
@@ -176,3 +176,14 @@ def check_int8_sums(k: int, has_zero_points: bool = False) -> None:
             f"x and w have K = {k}, which could overflow int32; the limit is {limit}"
             + " with zero points" * has_zero_points
         )
+
+
+def channels_of(rows: int, gate: str) -> int:
+    """The columns of the output, for so many rows of w."""
+    if not gate:
+        return rows
+    if gate not in GATES:
+        raise ArgumentError(f"gate must be {' or '.join(GATES)}, not {gate!r}")
+    if rows % 2:
+        raise ArgumentError(f"with a gate, w has as many ups as gates, so not N = {rows}")
+    return rows // 2

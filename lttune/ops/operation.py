@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from lttune.cache.entry import Entry, Role, Settings
 from lttune.core.plan import Fit, Plan
@@ -13,7 +13,6 @@ from lttune.cuda.driver import Gpu
 from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import Bound
-from lttune.ops.arguments import Arguments
 
 # At the power limit, how long the card has been under load moves one plan against another by this
 # much. So a smaller lead in one race may be a loss in a model.
@@ -121,9 +120,8 @@ class Operation(Tunable, Runnable[_Call], Protocol[_Call]):
 
     name: str
     dtypes: tuple[str, ...]
-
-    def call(self, given: Arguments, option: Any, /) -> _Call:
-        """Check a caller's arguments. `option` is the one that only this operation has."""
+    # Checks a caller's Arguments, and then the options that only this operation has.
+    call: Callable[..., _Call]
 
     def tuned_call(self, problem: Problem) -> _Call:
         """The call that the tuner times."""
@@ -140,3 +138,6 @@ class Operation(Tunable, Runnable[_Call], Protocol[_Call]):
 
     def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
         """The settings on each axis of a plan's family, if known. Needs no GPU."""
+
+    def has_plan(self, dtype: str, plan: Plan) -> bool:
+        """A cache of another release may name a kernel or a tile that is gone. Needs no GPU."""

@@ -24,8 +24,7 @@ class Group(NamedTuple):
 
     @property
     def title(self) -> str:
-        purpose = " for Paddle's file" if self.role is Role.PADDLE else ""
-        return f"{self.operation}{purpose}"
+        return f"{self.operation} for {self.role.reader}" if self.role.reader else self.operation
 
     def __str__(self) -> str:
         return f"{self.title} on {self.machine}"

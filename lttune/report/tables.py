@@ -40,7 +40,7 @@ def frame(entries: Sequence[Entry]) -> pd.DataFrame:
 def sections(entries: Sequence[Entry]) -> Iterator[tuple[str, pd.DataFrame | None, str]]:
     """A title, a table and a closing line for each machine, operation and role.
 
-    Paddle's rows get the closing line alone, if there are better rows to show.
+    Rows for other readers get the closing line alone, if there are better rows to show.
     """
     if not entries:
         return
@@ -55,7 +55,7 @@ def sections(entries: Sequence[Entry]) -> Iterator[tuple[str, pd.DataFrame | Non
                 f", {mean:.3f}x over the default (geomean; "
                 f"from {speedups.min():.2f}x to {speedups.max():.2f}x)"
             )
-        if role == Role.PADDLE and machine in with_best:
-            yield "", None, f"For Paddle's file: {summary}"
+        if role != Role.BEST and machine in with_best:
+            yield "", None, f"For {Role(str(role)).reader}: {summary}"
         else:
             yield f"{operation} on {machine}, {source}", rows, summary

@@ -23,15 +23,17 @@ _OUT = Operands._fields.index("out")
 class _Prepared(NamedTuple):
     ready: Ready
     output: tuple[Any, ...]  # The arguments that allocate it.
-    numbers: tuple[int, ...]  # The places of the operands that are no arrays.
+    numbers: tuple[tuple[int, str], ...]  # The operands that are no arrays.
     neighbours: overlap.Neighbours  # Empty unless the caller gives `out`.
 
 
 @kept_until_reload
-def _prepare(op: str, option: Hashable, in_use: CacheInUse, *described: Any) -> _Prepared:
+def _prepare(
+    op: str, options: tuple[Hashable, ...], in_use: CacheInUse, *described: Any
+) -> _Prepared:
     kind, layouts, alignments, out_dtype = described
     given = Arguments(kind, Operands(*layouts), Operands(*alignments), out_dtype)
-    call = CALLS[op](given, option)
+    call = CALLS[op](given, *options)
     ready = Ready(driver.get_gpu(given.device), OPERATIONS[op, call.dtype], call, in_use)
     output = call.out_shape, dense_strides(call.out_shape), kind.dtype(call.out_dtype)
     return _Prepared(ready, output, given.numbers, overlap.neighbours(given))
@@ -57,18 +59,22 @@ def launch(kind: ArrayKind, ready: Ready, at: Operands[int]) -> None:
 
 
 def run(
-    op: str, given: Operands[Any], out_dtype: Any, option: Hashable, cache: Cache | None
+    op: str,
+    given: Operands[Any],
+    out_dtype: Any,
+    options: tuple[Hashable, ...],
+    cache: Cache | None,
 ) -> Any:
-    """`option` is the operation's own."""
+    """`options` are the operation's own."""
     kind, layouts, alignments, at = describe(given)
     ready, output, numbers, neighbours = _prepare(
-        op, option, cache_in_use(cache), kind, layouts, alignments, out_dtype
+        op, options, cache_in_use(cache), kind, layouts, alignments, out_dtype
     )
     if not kind.is_current(ready.gpu.index):
         with kind.made_current(ready.gpu):
-            return run(op, given, out_dtype, option, cache)
-    for place in numbers:
-        at[place] = number_bits(place, given[place])
+            return run(op, given, out_dtype, options, cache)
+    for place, name in numbers:
+        at[place] = number_bits(name, given[place])
     if (out := given.out) is None:
         out = kind.empty(*output)
         at[_OUT] = kind.address(out)

@@ -11,9 +11,10 @@ from torch import nn
 from lttune.core.resources import FilePath
 from lttune.errors import ArgumentError
 from lttune.torch.checkpoints import saving, simulated
-from lttune.torch.fusion.joining import join_siblings
-from lttune.torch.layers import replacing, terms
-from lttune.torch.layers.int8 import Int8Linear, use_cache
+from lttune.torch.fusion.owning import join_siblings
+from lttune.torch.layers import experts, replacing, terms
+from lttune.torch.layers.experts import Int8Experts
+from lttune.torch.layers.int8 import Int8Linear, Layer, use_cache
 
 _HEAD_NAMES = ("lm_head", "head", "output", "classifier")
 _TOO_LATE_TO_ROTATE = "rotate=True needs float weights, and this model's are quantised"
@@ -28,18 +29,25 @@ def convert(
     cache: FilePath | None = None,
     rotate: bool = False,
     fuse: bool = False,
+    glue: bool = False,
 ) -> nn.Module:
     """Replace each linear layer of `model` with an Int8Linear, in place, and return the model.
+
+    transformers' stacked experts become int8 too.
 
     The output head stays unless `head` is true: the model's `get_output_embeddings()`, or its own
     child named lm_head, head, output or classifier. So do the layers and blocks in `skip`, whose
     names may hold the shell's wildcards. `rotate` spreads outliers over their neighbours before
     rounding. `fuse` runs siblings that read the same input as one GEMM, with the same result.
+    `glue` does that, and also moves the RMSNorm before such a GEMM and the gate after it into our
+    kernels, which round those less often.
 
     A compressed-tensors model that transformers has loaded gets the layers of its checkpoint.
     """
 
-    def quantized(linear: nn.Module) -> Int8Linear:
+    def quantized(linear: nn.Module) -> Layer:
+        if experts.are_replaceable(linear):
+            return Int8Experts(linear, rotate)
         weight, scale = terms.quantized(replacing.matrix(linear), rotate)
         return Int8Linear(weight, scale, linear.bias, cache=cache, rotate=rotate)
 
@@ -57,9 +65,10 @@ def convert(
         kept = skipped if head else skipped | _heads(model)
         places: dict[int, list[str]] = {}
         for name, module in _modules(model).items():
-            if name not in kept and replacing.is_replaceable(module):
+            is_known = replacing.is_replaceable(module) or experts.are_replaceable(module)
+            if name and name not in kept and is_known:
                 places.setdefault(id(module), []).append(name)
-        layers = (module for module in model.modules() if isinstance(module, Int8Linear))
+        layers = (module for module in model.modules() if isinstance(module, Layer))
         if rotate and not places and not all(layer.rotate for layer in layers):
             raise ArgumentError(_TOO_LATE_TO_ROTATE)
         # Only by name, so that each layer's old weights are freed before the next is made.
@@ -68,8 +77,8 @@ def convert(
     use_cache(model, cache)
     saving.redirect_save_pretrained(model)
     _report_share(model, kept)
-    if fuse:
-        join_siblings(model)
+    if fuse or glue:
+        join_siblings(model, glue)
     return model
 
 
@@ -103,6 +112,8 @@ def _report_share(model: nn.Module, kept: set[str]) -> None:
     for name, module in model.named_modules():
         if isinstance(module, Int8Linear):
             converted += module.in_features * module.out_features
+        elif isinstance(module, Int8Experts):
+            converted += sum(module.get_buffer(name).numel() for name in experts.STACKS)
         elif not isinstance(module, nn.Embedding | nn.EmbeddingBag):
             matrices = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
             size = sum(p.numel() for p in matrices if p.dim() > 1)

@@ -1,19 +1,17 @@
 """The int8 linear function, and the operator that stands for it in a traced program."""
 
+import inspect
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lttune.core.scheme import Scheme, padded_length
 from lttune.cuda.arrays import kind_of
-from lttune.runtime import quantizing
+from lttune.runtime.linear import linear
 from lttune.torch import plain
+from lttune.torch.operators import is_traced, operator
 
 _KIND = kind_of(Tensor)
-_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
-_has_override = torch.overrides.has_torch_function_unary
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def padded(weight: Tensor) -> Tensor:
@@ -35,6 +33,9 @@ def int8_linear(
     w_sums: Tensor | None = None,
     per_tensor: bool = False,
     rotate: bool = False,
+    gate: str = "",
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 0.0,
 ) -> Tensor:
     """Quantise x [..., K], multiply it by the int8 weight [N, K], and return x's dtype.
 
@@ -42,12 +43,17 @@ def int8_linear(
     One float32 `input_scale` makes the activations static. `w_sums`, the int32 sums of the
     weight's rows, makes them asymmetric; static ones then have one int32 `input_zero_point`.
     With `rotate`, the weight must have been quantised from `plain.rotated` floats.
+    A float8_e4m3fn weight gets activations of that dtype.
+
+    `gate` is that of `gemm_dequant`, and the norm that of `norm_quantize`.
     """
-    given = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
-    # The dispatcher would cost more than the launches, so only a tracer is shown the operator.
-    if _is_compiling() or _has_override(x) or _count_dispatch_modes() or _is_tracing():
-        return _op(x.detach(), *given[1:])
-    return quantizing.linear(_KIND, given) if x.is_cuda else _linear(*given)
+    tensors = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums
+    if is_traced(x):
+        norm = None if norm_weight is None else norm_weight.detach(), norm_eps
+        return _op(x.detach(), *tensors[1:], per_tensor, rotate, gate, *norm)
+    if x.is_cuda:
+        return linear(_KIND, (*tensors, norm_weight, per_tensor, rotate, gate, norm_eps))
+    return _linear(*tensors, per_tensor, rotate, gate, norm_weight, norm_eps)
 
 
 def _linear(
@@ -61,22 +67,27 @@ def _linear(
     w_sums: Tensor | None = None,
     per_tensor: bool = False,
     rotate: bool = False,
+    gate: str = "",
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 0.0,
 ) -> Tensor:
-    if x.is_cpu and weight.is_cpu:
-        scheme = Scheme(input_scale is not None, per_tensor, w_sums is not None, rotate)
+    if not (x.is_cpu and weight.is_cpu):
+        tensors = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums, norm_weight
+        return linear(_KIND, (*tensors, per_tensor, rotate, gate, norm_eps))
+    is_static, is_fp8 = input_scale is not None, weight.is_floating_point()
+    scheme = Scheme(is_static, per_tensor, w_sums is not None, rotate, is_fp8)
+    if norm_weight is None:
         quantized = plain.quantize(x.detach(), scheme, input_scale, input_zero_point)
-        return plain.gemm_dequant(quantized, weight, scale, bias).to(x.dtype)
-    given = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums, per_tensor, rotate
-    return quantizing.linear(_KIND, given)
+    else:
+        quantized = plain.norm_quantize(x.detach(), norm_weight.detach(), norm_eps, scheme)
+    return plain.gated(plain.gemm_dequant(quantized, weight, scale, bias), gate).to(x.dtype)
 
 
-def _fake_linear(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
+def _fake_linear(*arguments: Any, **options: Any) -> Tensor:
+    given = _SIGNATURE.bind(*arguments, **options).arguments
+    x, rows = given["x"], given["weight"].shape[0]
+    return x.new_empty(*x.shape[:-1], rows // 2 if given.get("gate") else rows)
 
 
-# torch.library.custom_op would add three layers of Python to each call of a compiled model.
-_library = torch.library.Library("lttune", "FRAGMENT")
-_library.define("int8_linear" + torch.library.infer_schema(_linear, mutates_args=()))
-_library.impl("int8_linear", _linear, "CompositeExplicitAutograd")
-torch.library.register_fake("lttune::int8_linear", _fake_linear, lib=_library)
-_op = torch.ops.lttune.int8_linear.default
+_SIGNATURE = inspect.signature(_linear)
+_op = operator("int8_linear", _linear, _fake_linear)

@@ -1,6 +1,7 @@
 """Tuning and warming up the layers of a converted model."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,22 +9,32 @@ from torch import Tensor, nn
 
 from lttune.cache.lookup import Cache
 from lttune.core.resources import FilePath, user_path
-from lttune.core.scheme import Scheme
 from lttune.runtime import caches
 from lttune.runtime.ready import waiting
-from lttune.torch.fusion.joining import joins
+from lttune.torch.fusion.owning import joins
+from lttune.torch.layers.experts import STACKS, Int8Experts
 from lttune.torch.layers.int8 import layers_of, use_cache
 from lttune.tuning import api
 from lttune.workloads.grids import paddle_ms
 
 
-class _Gemm(NamedTuple):
-    k: int
-    n: int
+class _Form(NamedTuple):
+    """What the problems of one sweep have in common."""
+
     device: torch.device
-    scheme: Scheme
-    has_bias: bool
-    cache: FilePath | None
+    options: tuple[tuple[str, Any], ...]  # Of `lttune.tune`.
+
+
+class _Gemm(NamedTuple):
+    form: _Form
+    sizes: tuple[tuple[int, int], ...]  # The K and N of each projection.
+    rows_per_token: int
+    kind: tuple[Any, ...]  # What else tells two calls apart.
+
+
+def _run_experts(layer: Int8Experts, x: Tensor) -> Tensor:
+    chosen = x.new_zeros((len(x), layer.top_k), dtype=torch.int64)
+    return layer.forward(x, chosen, chosen.to(x.dtype))
 
 
 def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
@@ -31,10 +42,22 @@ def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
     joined = {part: join for join in joins(model) for part in join.parts.values()}
     gemms: dict[_Gemm, Callable[[Tensor], Tensor]] = {}
     for layer in layers_of(model).values():
-        runner, device = joined.get(layer, layer), layer.weight_scale.device
-        k, n = layer.in_features, runner.out_features
-        gemm = _Gemm(k, n, device, layer.scheme, runner.bias is not None, layer.cache)
-        gemms[gemm] = runner.forward
+        if isinstance(layer, Int8Experts):
+            stacks = [layer.get_buffer(name) for name in STACKS]
+            form = _Form(stacks[0].device, (("experts", layer.num_experts),))
+            sizes = tuple((stack.shape[2], stack.shape[1]) for stack in stacks)
+            gemms[_Gemm(form, sizes, layer.top_k, (layer.scheme, layer.cache))] = partial(
+                _run_experts, layer
+            )
+        else:
+            runner, form = (
+                joined.get(layer, layer),
+                _Form(layer.weight_scale.device, tuple(layer._problem.items())),
+            )
+            kind = layer.scheme, runner.bias is not None, layer.cache
+            gemms[_Gemm(form, ((layer.in_features, runner.out_features),), 1, kind)] = (
+                runner.forward
+            )
     return gemms
 
 
@@ -52,16 +75,14 @@ def tune(
     are still on the CPU are tuned on the current GPU.
     """
     gemms, ms = _gemms(model), paddle_ms() if m is None else list(m)
-    for device in dict.fromkeys(gemm.device for gemm in gemms):
-        sizes = {(gemm.k, gemm.n) for gemm in gemms if gemm.device == device}
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            cache = api.tune(
-                [(tokens, k, n) for k, n in sizes for tokens in ms],
-                path=path,
-                op="gemm_dequant",
-                out_dtype=dtype or _activation_dtype(model),
-                constant_weights=True,
-            )
+    for form in dict.fromkeys(gemm.form for gemm in gemms):
+        own = [gemm for gemm in gemms if gemm.form == form]
+        shapes = {
+            (tokens * g.rows_per_token, *sizes) for g in own for sizes in g.sizes for tokens in ms
+        }
+        with torch.cuda.device(form.device if form.device.type == "cuda" else -1):
+            out_dtype = dtype or _activation_dtype(model)
+            cache = api.tune(sorted(shapes), path=path, out_dtype=out_dtype, **dict(form.options))
     caches.replace_rows({str(user_path(path).absolute()): cache})
     use_cache(model, path)
     return cache
@@ -73,4 +94,4 @@ def warm_up(model: nn.Module, m: Iterable[int], *, dtype: Any = None) -> None:
     with waiting():
         for gemm, run in _gemms(model).items():
             for tokens in ms:
-                run(torch.zeros(tokens, gemm.k, dtype=dtype, device=gemm.device))
+                run(torch.zeros(tokens, gemm.sizes[0][0], dtype=dtype, device=gemm.form.device))

@@ -43,7 +43,7 @@ class Finding(NamedTuple):
     detail: str
 
     def __str__(self) -> str:
-        role = " (for Paddle)" if self.entry.role is Role.PADDLE else ""
+        role = f" (for {reader})" if (reader := self.entry.role.reader) else ""
         return f"{self.verdict:7}  {self.entry.problem}{role}, {self.entry.plan}: {self.detail}"
 
 
@@ -71,7 +71,7 @@ def _slowdown(track: Track, screening: Screening, entry: Entry) -> float | None:
 
 def _rerun(track: Track, entries: Sequence[Entry]) -> Iterator[Finding]:
     screening = Screening(track)
-    # Beside a best row, Paddle's is known to be a second choice.
+    # Beside a best row, any other is known to be a second choice.
     in_use = min(entries, key=lambda entry: entry.role is not Role.BEST)
     for entry in entries:
         if plan_is_gone(entry) and not track.space.fit(entry.plan):

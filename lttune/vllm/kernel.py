@@ -8,7 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.kernels.linear import (
+    _POSSIBLE_FP8_KERNELS,
     _POSSIBLE_INT8_KERNELS,
+    CutlassFP8ScaledMMLinearKernel,
     Int8ScaledMMLinearKernel,
     choose_scaled_mm_linear_kernel,
 )
@@ -18,7 +20,7 @@ from lttune.cuda import nvrtc
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
 from lttune.errors import ArgumentError, Error
 from lttune.torch.linear import int8_linear
-from lttune.vllm import log
+from lttune.vllm import fp8, log
 from lttune.vllm.weights import Weights, prepared
 
 _warn_once, _say_once = cache(log.warning), cache(log.info)
@@ -69,6 +71,25 @@ class LttuneInt8Kernel(Int8ScaledMMLinearKernel):  # type: ignore[misc]  # vLLM 
         return int8_linear(x, weight, scale, bias, "", *activations)
 
 
+class LttuneFp8Kernel(CutlassFP8ScaledMMLinearKernel):  # type: ignore[misc]
+    """It keeps vLLM's weights, and its quantisation, which vLLM fuses with what comes before."""
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return compute_capability in (None, 90), "needs sm_90"
+
+    def apply_scaled_mm(self, **given: Any) -> Tensor:
+        x, w, n = given["A"], given["B"].T, self.logical_output_size
+        if w.shape != (n, x.shape[1]):  # vLLM has padded it.
+            return super().apply_scaled_mm(**given)
+        y = fp8.scaled_mm(x, w, given["Bs"], given["As"], given["bias"], given["out_dtype"])
+        return y.view(*given["output_shape"][:-1], n)
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        super().process_weights_after_loading(layer)
+        _say_once("fp8 linear layers run on lttune up to %d tokens, where tuned", fp8.MOST_TOKENS)
+
+
 def install() -> None:
     kernels = _POSSIBLE_INT8_KERNELS[PlatformEnum.CUDA]
     if missing := LttuneInt8Kernel.__abstractmethods__:
@@ -79,3 +100,5 @@ def install() -> None:
     # The first kernel that fits is chosen, and `register_linear_kernel` can only append.
     if LttuneInt8Kernel not in kernels:
         kernels.insert(0, LttuneInt8Kernel)
+    if LttuneFp8Kernel not in (others := _POSSIBLE_FP8_KERNELS[PlatformEnum.CUDA]):
+        others.insert(others.index(CutlassFP8ScaledMMLinearKernel), LttuneFp8Kernel)

@@ -1,15 +1,16 @@
 """A workload as a user asks for it: a grid, a file or a model."""
 
 import itertools
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 from lttune.core.problem import Shape
 from lttune.core.resources import cache_path
-from lttune.core.variant import asked_variant, checked_form
-from lttune.errors import ArgumentError
+from lttune.core.variant import Variant, asked_variant, checked_form
+from lttune.errors import ArgumentError, CacheWarning
 from lttune.workloads.grids import grid, paddle_ms
-from lttune.workloads.models import model_layers
+from lttune.workloads.models import model_gemms
 from lttune.workloads.shape_files import of_dtype, read_shapes, with_ms
 
 # The workload of a call that names none: a few seconds on any GPU.
@@ -48,9 +49,25 @@ class Request:
             return read_shapes(cache_path(self.shapes_file), self.ms, self.dtype, variant)
         form = checked_form(self.dtype or "int8", "", variant)
         if self.model is not None:
-            layers = model_layers(self.model, self.tp or 1, self.lm_head, self.separate)
-            return grid(ms, layers, *form)
+            return self._of_model(self.model, ms, form)
         if self.ks and self.ns:
             return grid(ms, itertools.product(self.ks, self.ns), *form)
         default = default or grid(DEFAULT_MS, DEFAULT_LAYERS, *form)
         return with_ms(of_dtype(default, self.dtype, "the recording"), self.ms)
+
+    def _of_model(self, model: str, ms: list[int], form: tuple[str, str, str]) -> list[Shape]:
+        """Routed int8 experts are also grouped problems, with a row for each choice of M tokens."""
+        layers, routed, routing = model_gemms(model, self.tp or 1, self.lm_head, self.separate)
+        shapes = grid(ms, layers, *form)
+        if not routed or form != checked_form("int8"):
+            return shapes
+        if routing is None:
+            remedy = "its config does not say how many a token chooses, or of how many"
+            warnings.warn(
+                f"{model}: experts are tuned only as dense layers, as {remedy}",
+                CacheWarning,
+                stacklevel=3,
+            )
+            return shapes
+        slots = [m * routing.top_k for m in ms]
+        return shapes + grid(slots, routed, "int8", "", str(Variant(experts=routing.experts)))

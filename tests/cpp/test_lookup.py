@@ -35,7 +35,7 @@ FILTERS = {
 }
 
 
-def random_cache(path, rng):
+def random_cache(path, rng, roles=tuple(Role)):
     """Few values for each part of the key, so that rows compete."""
     machines = rng.sample(MACHINES, rng.randint(1, 3))
 
@@ -48,7 +48,7 @@ def random_cache(path, rng):
             plan=LtPlan(*attributes) if rng.random() < 0.8 else KernelPlan.of("decode", warps=8),
             time_ms=rng.randint(1, 99999) / 10**7,
             workspace_bytes=rng.randrange(2**34),
-            role=rng.choice(list(Role)),
+            role=rng.choice(roles),
             origin=rng.choice(machines),
             tuned_at=rng.choice(["", EARLY, LATE]),
         )
@@ -118,8 +118,20 @@ def python_selection(cache, shape, here, form):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_a_program_gets_only_rows_of_its_own_machine(loader, path, seed):
-    cache = lttune.load(random_cache(path, random.Random(seed)), on_mismatch="error")
+    random_cache(path, random.Random(seed), (Role.BEST, Role.PADDLE))
+    cache = lttune.load(path, on_mismatch="error")
     shapes = [(m, *layer) for m in (1, 3, 32, 33, 200, 201) for layer in [*LAYERS, (8, 8)]]
     calls = list(itertools.product(shapes, MACHINES[:-1], [("int8", "int32", ""), *HALF_FORMS]))
     questions = [("select", *shape, here.gpu, here.cublaslt, *form) for shape, here, form in calls]
     assert loader.answers(path, questions) == [python_selection(cache, *call) for call in calls]
+
+
+@pytest.mark.parametrize("variant", ["row_scales", "constant_weights_row_scales"])
+def test_a_program_gets_cublaslts_best_where_our_kernel_won(loader, path, variant):
+    kind, ours = ("gemm", "float8_e4m3fn", "bfloat16", variant), KernelPlan.of("decode", warps=8)
+    rows = (16, ours, Role.BEST), (16, LtPlan(1), Role.CUBLASLT), (32, LtPlan(2), Role.BEST)
+    write_cache(
+        path, [entry(m, 64, 64, kind=kind, plan=p, role=r, origin=H100) for m, p, r in rows]
+    )
+    question = "select", 16, 64, 64, H100.gpu, H100.cublaslt, *kind[1:3], "row_scales"
+    assert loader.answers(path, [question]) == [("tuned at M=16", *plan_fields(LtPlan(1)))]

@@ -1,6 +1,8 @@
 """Random calls with awkward layouts, and their right answers from NumPy."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +12,7 @@ from lttune.cache.entry import Entry, Origin, Role
 from lttune.cache.lookup import Cache
 from lttune.core.problem import Problem
 from lttune.cuda.libraries import load_cupy
+from lttune.kernels.plain import PLAIN
 
 DTYPES = {
     "bfloat16": ml_dtypes.bfloat16,
@@ -45,6 +48,28 @@ def dequantized(sums, w_scale, x_scale, bias, dtype):
         y = y + bias.astype(np.float32)
     with np.errstate(over="ignore"):
         return y.astype(DTYPES[dtype])
+
+
+def gated(y, gate):
+    """In float64, and how far the kernels' float32 may be from it."""
+    gates, ups = np.split(y.astype(np.float64), 2, -1)
+    with np.errstate(over="ignore"):
+        if gate == "gelu":
+            shares = np.vectorize(math.erfc, otypes=[float])(-gates / math.sqrt(2)) / 2
+        else:
+            cubic = math.sqrt(8 / math.pi) * (gates + 0.044715 * gates**3)
+            shares = 1 / (1 + np.exp(-gates if gate == "silu" else -cubic))
+    return gates * shares * ups, 2**-21 * abs(gates * ups)
+
+
+def expected_gated(y, gate, dtype, reference):
+    """All plans must give `reference`'s bits, and those must be right but for their rounding."""
+    exact, slack = gated(y, gate)
+    limits, found = ml_dtypes.finfo(DTYPES[dtype]), reference.get()
+    allowed = slack + float(limits.eps) / 2 * abs(exact) + float(limits.smallest_subnormal)
+    is_close = abs(found.astype(np.float64) - exact) <= allowed
+    assert (is_close | (abs(exact) > float(limits.max))).all()
+    return found
 
 
 class Padded:
@@ -94,13 +119,16 @@ class Case:
     constant_weights: bool = False
     seed: int = 0
     zero_points: bool = False
+    gate: str = ""
 
     def check(self, cache=None):
         """Run with a random epilogue, and compare every byte in and around the output."""
         rng = np.random.default_rng(self.seed)
         x, w = random_int8(rng, self.m, self.k), random_int8(rng, self.n, self.k)
         inputs = [Padded(a, self.input_pad, self.input_offset).array for a in (x, w)]
-        poison = np.full((self.m, self.n), -1, np.int32).astype(DTYPES[self.dtype])
+        poison = np.full((self.m, self.n // (2 if self.gate else 1)), -1, np.int32).astype(
+            DTYPES[self.dtype]
+        )
         out = Padded(poison, self.output_pad, self.output_offset, GUARD_BYTES)
         expected = exact_sums(x, w)
         if self.dtype == "int32":
@@ -119,15 +147,13 @@ class Case:
                 w_sums = w.sum(axis=1, dtype=np.int32)
                 asymmetry = {"x_zero_point": upload(zero_points), "w_sums": upload(w_sums)}
                 expected = exact_sums(x - zero_points[:, None], w)
-            lttune.gemm_dequant(
-                *inputs,
-                upload(w_scale),
-                x_scale=upload(x_scale),
-                bias=upload(bias),
-                out=out.array,
-                constant_weights=self.constant_weights,
-                cache=cache,
-                **asymmetry,
+            terms = {"x_scale": upload(x_scale), "bias": upload(bias), **asymmetry}
+            run = partial(lttune.gemm_dequant, *inputs, upload(w_scale), gate=self.gate, **terms)
+            run(out=out.array, constant_weights=self.constant_weights, cache=cache)
+            expected = dequantized(
+                expected, w_scale, x_scale, bias, "float32" if self.gate else self.dtype
             )
-            expected = dequantized(expected, w_scale, x_scale, bias, self.dtype)
+            if self.gate:
+                plain = run(out_dtype=self.dtype, cache=forcing(PLAIN, self.m, self.k, self.n))
+                expected = expected_gated(expected, self.gate, self.dtype, plain)
         assert out.wrong_bytes(expected) == 0, (self, cache and str(next(iter(cache)).plan))

@@ -5,6 +5,8 @@ import copy
 import pytest
 
 import lttune
+from lttune.core.plan import LtPlan
+from tests.cache.samples import write_cache
 
 SCHEMES = ["dynamic", "asymmetric", "per tensor", "static", "static asymmetric", "rotated"]
 
@@ -56,3 +58,50 @@ def test_a_fused_block_runs_in_the_compilers_cuda_graphs(torch, models):
     compiled = torch.compile(mlp, mode="reduce-overhead", fullgraph=True)
     for x in torch.randn(4, 2, 3, 64, device="cuda"):
         assert models.error(compiled(x), mlp(x)) < 0.01
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 700])
+@pytest.mark.parametrize("rotate", [False, True])
+def test_experts_agree_with_the_cpu_and_follow_a_graphs_routing(torch, models, tokens, rotate):
+    model = models.tiny("MixtralForCausalLM", intermediate_size=96).bfloat16()
+    on_cpu = lttune.torch.convert(model, rotate=rotate).model.layers[0].mlp.experts
+    layer, graph = copy.deepcopy(on_cpu).cuda(), torch.cuda.CUDAGraph()
+    given = torch.randn(tokens, 64).bfloat16(), torch.zeros(tokens, 2).long(), torch.rand(tokens, 2)
+    on_gpu = [each.cuda() for each in given]
+    with torch.cuda.graph(graph):
+        y = layer(*on_gpu)
+    for most in 4, 1, 5:
+        on_gpu[1].copy_(given[1].random_(most))
+        graph.replay()
+        assert torch.equal(y, layer(*on_gpu))
+        expected = on_cpu(*given).float()
+        assert (y.cpu() - expected).norm() <= 0.002 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["LlamaForCausalLM", "Qwen3MoeForCausalLM"])
+def test_glue_and_experts_run_and_compile(torch, models, family):
+    model = lttune.torch.convert(models.tiny(family), glue=True)
+    expected = models.logits(model)
+    assert models.error(models.logits(model.cuda()).cpu(), expected) < 0.01
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert models.error(models.logits(compiled).cpu(), expected) < 0.01
+
+
+@pytest.mark.parametrize("m", [3, 200])
+def test_an_fp8_layer_agrees_with_the_cpu_before_and_after_tuning(gpu, torch, models, tmp_path, m):
+    from lttune.torch.layers.int8 import Fp8Linear
+
+    if gpu.arch != 90:
+        pytest.skip("needs scales for each row")
+    layer = Fp8Linear(
+        torch.randn(256, 512).to(torch.float8_e4m3fn), torch.rand(256), torch.randn(256)
+    )
+    x = torch.randn(m, 512).bfloat16()
+    expected = layer(x)
+    assert models.error(layer.cuda()(x.cuda()).cpu(), expected) < 0.005
+    rows = lttune.torch.tune(layer, tmp_path / "cache.csv", m=[m])
+    assert layer.explain(m).cached
+    assert models.error(layer(x.cuda()).cpu(), expected) < 0.005
+    layer.cache = write_cache(tmp_path / "theirs.csv", [r for r in rows if r.role == "cublaslt"])
+    assert isinstance(layer.explain(m).plan, LtPlan)
+    assert models.error(layer(x.cuda()).cpu(), expected) < 0.005

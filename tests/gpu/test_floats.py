@@ -104,12 +104,12 @@ def test_tune_verify_replay_and_run(torch, normal, tmp_path, caplog, dtype, scal
     path, trials, shapes = tmp_path / "c.csv", tmp_path / "t.csv", [(24, 2048, 512), (7, 1001, 259)]
     options = {"dtype": dtype, "bias": True, "scales": scales}
     cache = lttune.tune(shapes, path=path, trials=trials, **options)
-    assert len(cache) == len(lttune.tune(shapes, replay=trials, **options)) == 2
+    assert len(cache) == len(lttune.tune(shapes, replay=trials, **options)) == 2 + (dtype == "fp8")
     said = CliRunner().invoke(main, ["verify", str(path)], catch_exceptions=False).stdout
     assert all(line.startswith("slower") for line in said.splitlines())
 
     caplog.set_level(logging.DEBUG, "lttune")
-    for entry in cache:
+    for entry in (entry for entry in cache if entry.role == "best"):
         assert getattr(entry.plan, "reduction", 0) in (0, 2)
         x, w = (normal(entry.problem.dtype, rows, entry.k) for rows in (entry.m, entry.n))
         terms = {"bias": normal("bfloat16", entry.n)}

@@ -1,6 +1,7 @@
 """gather_gemm_scatter against NumPy. Floats are small whole numbers, so every sum is exact."""
 
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,10 +11,14 @@ import lttune
 from lttune.cache.entry import Entry, Origin, Role
 from lttune.cache.lookup import Cache
 from lttune.cli import main
+from lttune.core.call import GATES
+from lttune.core.plan import KernelPlan
 from lttune.core.problem import Problem
-from lttune.kernels import gather_tiles
+from lttune.kernels import grouped
+from lttune.kernels.grouped import rulebook
+from lttune.kernels.grouped.gather import GENERAL_INT8
 from lttune.ops import GATHER
-from tests.gpu.cases import DTYPES, GUARD_BYTES, Padded, dequantized, random_int8
+from tests.gpu.cases import DTYPES, GUARD_BYTES, Padded, dequantized, expected_gated, random_int8
 from tests.voxels import Layer, surface_points
 
 FLOATS = {"float16": np.float16, "float32": np.float32, "float64": np.float64}
@@ -51,7 +56,9 @@ def check_rulebook(dtype, k, n, seed, pad=0, groups=7, out_rows=300, cache=None)
     assert out.wrong_bytes(expected) == 0, (dtype, k, n, pad)
 
 
-def check_experts(cupy, tokens, k, n, seed, pad=0, groups=9, dtype="bfloat16", cache=None, hot=0):
+def check_experts(
+    cupy, tokens, k, n, seed, pad=0, groups=9, dtype="bfloat16", cache=None, hot=0, gate=""
+):
     """`hot` is the share of all choices that the last expert takes from the others."""
     rng, top_k = np.random.default_rng(seed), 3
     experts = rng.integers(-1, groups + 1, (tokens, top_k))
@@ -64,23 +71,30 @@ def check_experts(cupy, tokens, k, n, seed, pad=0, groups=9, dtype="bfloat16", c
     sizes = (groups, n if seed % 5 else 1), len(x), (groups, n)
     w_scale, x_scale, bias = (rng.uniform(-2e-2, 2e-2, size).astype("float32") for size in sizes)
     bias = bias.astype(DTYPES[dtype]) if seed % 2 else bias
-    expected = np.zeros((experts.size, n), DTYPES[dtype])
+    before_gate = "float32" if gate else dtype
+    expected = np.zeros((experts.size, n), DTYPES[before_gate])
     for group in range(groups):
         slots = np.flatnonzero(experts.ravel() == group)
         sums = (x[rows[slots]].astype(float) @ w[group].T).astype("int32")
         expected[slots] = dequantized(
-            sums, w_scale[group], x_scale[rows[slots]], bias[group], dtype
+            sums, w_scale[group], x_scale[rows[slots]], bias[group], before_gate
         )
 
-    out = Padded(np.ones_like(expected), pad, pad, GUARD_BYTES)
-    lttune.gather_gemm_scatter(
-        *(Padded(x, pad, pad).array, weights(w, pad), Padded(experts, pad).array),
+    rules = Padded(experts, pad).array
+    run = partial(
+        lttune.gather_gemm_scatter,
+        *(Padded(x, pad, pad).array, weights(w, pad)),
+        lttune.Routing(rules, groups) if seed % 4 > 1 else rules,
         w_scale=Padded(w_scale, pad).array,
         x_scale=cupy.array(x_scale),
         bias=Padded(bias, pad).array,
-        out=out.array,
-        cache=cache,
+        gate=gate,
     )
+    if gate:
+        general = run(out_dtype=dtype, cache=forcing(GENERAL_INT8, k, n, "int8"))
+        expected = expected_gated(expected, gate, dtype, general)
+    out = Padded(np.ones_like(expected), pad, pad, GUARD_BYTES)
+    run(out=out.array, cache=cache)
     assert out.wrong_bytes(expected) == 0, (tokens, k, n, seed, pad)
 
 
@@ -98,21 +112,79 @@ def test_few_rows_and_many_groups(groups, out_rows):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tile"),
+    ("dtype", "params"),
     [
-        (dtype, tile)
-        for dtype in ("int8", "float16", "float32", "float64")
-        for tile in gather_tiles.tiles(dtype).values()
+        (dtype, p)
+        for dtype in ("float16", "float32", "float64")
+        for p in grouped.FAMILIES["gather"].tiles(dtype)
     ],
     ids=str,
 )
-def test_each_tile(cupy, caplog, dtype, tile):
+def test_each_float_tile(caplog, dtype, params):
     caplog.set_level(logging.INFO, "lttune")
-    if dtype == "int8":
-        check_experts(cupy, 700, 528, 264, sum(tile), cache=forcing(tile.plan, 528, 264, dtype))
-    else:
-        check_rulebook(dtype, 72, 136, sum(tile), cache=forcing(tile.plan, 72, 136, dtype))
+    cache = forcing(KernelPlan.of("gather", **params), 72, 136, dtype)
+    check_rulebook(dtype, 72, 136, sum(params.values()), cache=cache)
     assert not caplog.records
+
+
+INT8_PLANS = [
+    KernelPlan.of(name, **params)
+    for name, family in grouped.FAMILIES.items()
+    for params in family.tiles("int8")
+]
+
+
+@pytest.mark.parametrize("is_gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize("plan", INT8_PLANS, ids=str)
+def test_each_int8_tile_on_small_and_large_routings(cupy, gpu, caplog, plan, is_gated):
+    if plan.kernel == "hopper_experts" and gpu.arch != 90:
+        pytest.skip(f"does not run on sm_{gpu.arch}")
+    caplog.set_level(logging.INFO, "lttune")
+    turn, most = INT8_PLANS.index(plan), 160 if plan.kernel == "decode_experts" else 3000
+    options = {"dtype": ("bfloat16", "float16", "float32")[turn // 3 % 3]}
+    options["gate"] = GATES[turn % 3] * is_gated
+    sizes = (1, 16, 16, 0), (40, 1296, 208, 0.5), (most, 272, 592, 0.3), (most // 9, 48, 48, 1)
+    for seed, (tokens, k, n, hot) in enumerate(sizes, turn):
+        cache = forcing(plan, k, n, "int8")
+        check_experts(cupy, tokens, k, n, seed, cache=cache, hot=hot, **options)
+    assert not caplog.records
+
+
+def scheduled_pairs(cupy, gpu, gather, scatter, counts, out_rows):
+    """Walk a schedule as the kernel does. Returns its pairs, its rows and its count of steps."""
+    given = cupy.array(gather), cupy.array(scatter), counts, 2**20, out_rows
+    of_tiles, of_steps = (array.get() for array in rulebook.schedule(gpu, *given)[1])
+    first_steps, outputs = np.split(of_tiles, [-(-out_rows // rulebook.TILE_ROWS) + 1])
+    groups, inputs = np.split(of_steps, first_steps[-1:])
+    tile_rows, step_rows = (each.reshape(-1, rulebook.TILE_ROWS) for each in (outputs, inputs))
+    pairs = [
+        (groups[step], source, row)
+        for tile, rows in enumerate(tile_rows)
+        for step in range(first_steps[tile], first_steps[tile + 1])
+        for source, row in zip(step_rows[step], rows, strict=True)
+        if source >= 0
+    ]
+    return sorted(pairs), outputs, len(groups)
+
+
+@pytest.mark.parametrize("seed", range(13))
+def test_a_schedule_holds_each_pair_and_each_row_once(cupy, gpu, seed):
+    rng = np.random.default_rng(seed)
+    groups, out_rows = (1, 27, 125)[seed % 3], (0, 1, 64, 300)[seed % 4] + seed // 12 * 70000
+    counts = (rng.integers(0, out_rows + 1, groups) * (rng.random(groups) < 0.7)).tolist()
+    scatter = np.concatenate([rng.permutation(out_rows)[:count] for count in counts])
+    gather = rng.integers(50, size=len(scatter))
+    pairs, rows, _ = scheduled_pairs(cupy, gpu, gather, scatter, counts, out_rows)
+    assert pairs == sorted(zip(np.repeat(range(groups), counts), gather, scatter, strict=True))
+    assert sorted(rows[:out_rows]) == list(range(out_rows))
+    assert set(rows[out_rows:]) <= {-1}
+
+
+def test_sorting_spares_a_third_of_the_steps_on_surfaces(cupy, gpu):
+    layer = Layer((41, 200, 200), stride=(2, 2, 2), padding=(1, 1, 1))
+    gather, scatter, counts, outputs = layer.rules(surface_points(layer.grid, 20000))
+    steps = scheduled_pairs(cupy, gpu, gather, scatter, counts, len(outputs))[2]
+    assert steps < 2 / 3 * 27 * len(outputs) / rulebook.TILE_ROWS
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -186,6 +258,9 @@ def test_wrong_arguments_are_named(cupy):
         r"gather\[1\] is 2, but in_rows is 2": {"gather": cupy.array([0, 2])},
         r"scatter\[0\] is -1": {"scatter": [-1, 0]},
         "row 1 more than once in group 0": {"counts": [2, 0]},
+        r"gather\[1\] is 4294967296": {"gather": [0, 2**32]},
+        "gather must hold integers": {"gather": [0.0, 1.0]},
+        "scatter must list the 2 rows": {"scatter": [0]},
         "gather must be an array of numbers": {"gather": ["a", "b"]},
     }.items():
         with pytest.raises(lttune.Error, match=message):
@@ -198,6 +273,7 @@ def test_wrong_arguments_are_named(cupy):
         "are for int8": {"bias": x},
         "rules must be a Rulebook": {"rules": [[0], [1]]},
         "rules must be int32 or int64": {"rules": x},
+        "the routing's 3 groups": {"rules": lttune.Routing(cupy.zeros((2, 1), "int32"), 3)},
         "x must have 3 or 6 rows": {"rules": cupy.zeros((3, 2), "int32")},
     }.items():
         with pytest.raises(lttune.Error, match=message):

@@ -76,10 +76,73 @@ def test_every_scheme_has_the_bits_of_the_cpu(torch, scheme, m, k, dtype):
     options |= {name: getattr(scheme, name) for name in ("per_tensor", "asymmetric", "rotate")}
     results = lttune.quantize(x.cuda(), pad=scheme.rotate, **options)
     assert len(results) == 2 + scheme.asymmetric
-    for result, expected in zip(results, plain.quantize(x, scheme, *static), strict=False):
-        torch.testing.assert_close(
-            result.cpu().float(), expected.squeeze(1), rtol=0, atol=0, equal_nan=True
-        )
+    assert_same(torch, results, plain.quantize(x, scheme, *static))
+
+
+def assert_same(torch, results, expected):
+    for result, right in zip(results, expected, strict=False):
+        found = result.cpu().float()
+        torch.testing.assert_close(found, right.view_as(found), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"per_tensor": True}, {"x_scale": 0.004}], ids=str)
+def test_fp8_has_the_bits_of_the_cpu(gpu, torch, options):
+    from lttune.torch import plain
+
+    if gpu.arch < 89:
+        pytest.skip(f"sm_{gpu.arch} has no fp8")
+    torch.manual_seed(0)
+    x = torch.randn(9, 1001).mul(torch.randn(9, 1).exp()).bfloat16()
+    x[0] = 0
+    scheme, scale = (
+        Scheme("x_scale" in options, "per_tensor" in options, fp8=True),
+        options.get("x_scale"),
+    )
+    expected = plain.quantize(x, scheme, scale and torch.tensor(scale))
+    assert_same(torch, lttune.quantize(x.cuda(), dtype="fp8", **options), expected)
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(
+    ("m", "k", "dtype", "scheme"),
+    [
+        (140, 4096, "bfloat16", Scheme()),
+        (5, 1001, "float16", Scheme(asymmetric=True)),
+        (4, 20000, "float32", Scheme(rotate=True)),
+    ],
+)
+def test_a_norm_has_the_bits_of_the_cpu(torch, m, k, dtype, scheme, has_residual):
+    from lttune.torch import plain
+
+    torch.manual_seed(k)
+    dtype, flags = getattr(torch, dtype), {"asymmetric": scheme.asymmetric, "rotate": scheme.rotate}
+    x, wide, weight = (torch.randn(*shape).to(dtype) for shape in ((m, k), (m, k + 2), (k,)))
+    x[0], x[1, 7], wide[0] = 0, torch.inf, 0
+    flags["residual"] = wide.cuda()[:, 2:] if has_residual else None
+    results = lttune.norm_quantize(x.cuda(), weight.cuda(), 1e-5, **flags)
+    assert len(results) == 2 + scheme.asymmetric + has_residual
+    if has_residual:
+        x = x + wide[:, 2:]
+        assert torch.equal(results[-1].cpu(), x)
+    assert_same(
+        torch, results[: 2 + scheme.asymmetric], plain.norm_quantize(x, weight, 1e-5, scheme)
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "n", "pad"),
+    [(1, 8, 2048, 0), (33, 3, 1001, 0), (5, 2, 64, 2), (0, 2, 8, 0)],
+)
+def test_choices_are_summed_in_their_order(cupy, dtype, tokens, top_k, n, pad):
+    rng = np.random.default_rng(n)
+    y = rng.standard_normal((tokens * top_k, n)).astype(DTYPES[dtype])
+    weights = rng.random((top_k, tokens)).astype(DTYPES[FLOATS[top_k % 3]])
+    expected = np.zeros((tokens, n), np.float32)
+    for choice, column in enumerate(weights.astype(np.float32)):
+        expected += y[choice::top_k].astype(np.float32) * column[:, None]
+    found = lttune.sum_choices(Padded(y, pad).array, cupy.array(weights).T)
+    assert found.get().tobytes() == expected.astype(y.dtype).tobytes()
 
 
 def test_wrong_arguments_are_named(cupy):

@@ -246,3 +246,28 @@ def test_inputs_written_by_the_kernel_just_before(
         cupy.cuda.Device().synchronize()
         copy_late((8,), (128,), (source, inputs[written], np.int32(source.nbytes // 4)))
         np.testing.assert_array_equal(lttune.gemm_dequant(**inputs, **options).get(), expected)
+
+
+@pytest.mark.parametrize("m", [1, 40, 600])
+def test_a_chain_that_starts_early_has_the_bits_of_one_that_waits(torch, m):
+    (up, up_scale), (down, down_scale) = (
+        lttune.quantize(torch.randn(n, 2048).cuda() / 45) for n in (4096, 2048)
+    )
+    x, norm = torch.randn(m, 2048).cuda().bfloat16(), torch.rand(2048).cuda().bfloat16()
+
+    def chain(is_early):
+        y, residual, early = x, x, {"constant_weights": is_early}
+        for _ in range(8):
+            values, scales, residual = lttune.norm_quantize(y, norm, residual=residual, **early)
+            y = lttune.gemm_dequant(values, up, up_scale, x_scale=scales, gate="silu", **early)
+            values, scales = lttune.quantize(y, **early)
+            y = lttune.gemm_dequant(values, down, down_scale, x_scale=scales, **early)
+        return y
+
+    expected, graph = chain(False), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = chain(True)
+    for _ in range(20):
+        found.zero_()
+        graph.replay()
+        assert torch.equal(found, expected)

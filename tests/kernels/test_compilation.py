@@ -1,7 +1,8 @@
 """Every kernel compiles without a remark.
 
 All combinations would take many minutes. So each tile is compiled for two architectures, while
-these and the outputs take turns: each dtype, with whole or ragged rows, and zero points.
+these and the outputs take turns: each dtype, with whole or ragged rows, zero points and
+gates.
 """
 
 import itertools
@@ -11,23 +12,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lttune.core.call import Call, TermLayout, addresses
+from lttune.core.call import GATES, Call, TermLayout, addresses
 from lttune.core.dtypes import DEQUANT_DTYPES, FP8, HALF_DTYPES
 from lttune.core.problem import Problem
 from lttune.core.resources import data_folder
 from lttune.core.scheme import Scheme
 from lttune.cuda import nvrtc
 from lttune.cuda.checking import reference, workbench
-from lttune.kernels import fused, gather_tiles, quantize, realign
+from lttune.kernels import fused, grouped, quantize, realign, sum_choices
 from lttune.kernels.binding import gemm_build
+from lttune.kernels.grouped import route, rulebook
 from lttune.kernels.quantize import QuantizeCall
 from lttune.ops import GATHER
-from lttune.ops.gather import plans as gather_plans
 from tests.dry_gpu import GPUS, DryGpu
 
 GPU_OF = {gpu.arch: gpu for gpu in GPUS}
 ARCHS, FUSED_ARCHS = tuple(GPU_OF), tuple(GPU_OF)[1:]
-ONLY_ON = {"hopper": (90,)} | dict.fromkeys(("ampere", "decode", "gather", "route"), FUSED_ARCHS)
+ONLY_ON = dict.fromkeys(("hopper", "hopper_experts"), (90,))
+ONLY_ON |= dict.fromkeys(("ampere", "decode", "decode_experts", "gather", "route"), FUSED_ARCHS)
 WHOLE_N, RAGGED_N = 4096, 4099
 ZERO_POINTS = TermLayout("x_zero_point", dtype="int32"), TermLayout("w_sums", dtype="int32")
 
@@ -36,11 +38,14 @@ def calls(dtypes):
     """Each kind of output in turn. Their count is odd, so each meets every architecture."""
     outputs = itertools.product(dtypes, (WHOLE_N, RAGGED_N))
     found = [Call.dense(Problem(8, 4096, n, out_dtype=dtype)) for dtype, n in outputs]
-    return [*found, found[0]._replace(terms=found[0].terms + ZERO_POINTS)]
+    gated = [
+        call._replace(gate=gate) for call, gate in zip(found, (*GATES, GATES[0]), strict=False)
+    ]
+    return [*found, *gated, found[0]._replace(terms=found[0].terms + ZERO_POINTS)]
 
 
 def tiles(name):
-    family = fused.FAMILIES[name].family
+    family = (fused.FAMILIES | grouped.FAMILIES)[name].family
     return [family.axes[0].applied(family.origins[0], tile) for tile in family.axes[0].values]
 
 
@@ -51,41 +56,71 @@ def quantize_builds():
         k, dtype = next(layouts)
         if not (scheme.static and scheme.per_tensor):
             yield quantize.build(QuantizeCall(8, k, dtype, k, 256, k, scheme))
+    for residual_stride, (k, dtype) in zip((None, 4096, 2), layouts, strict=False):
+        call = QuantizeCall(8, k, dtype, k, 256, k, Scheme(fp8=residual_stride == 2))
+        yield quantize.build(call._replace(norm_eps=1e-6, residual_stride=residual_stride))
+        yield sum_choices.build(sum_choices.SumCall(8, 2, k, dtype, k, 256, "bfloat16", 2, 1))
 
 
-def gather_jobs():
+def grouped_jobs():
     """Every int8 tile and every fifth float one, while sizes, outputs and architectures rotate."""
-    archs, sizes = itertools.cycle(FUSED_ARCHS), itertools.cycle([(64, 64), (5, 3), (6, 12)])
-    for dtype in GATHER.dtypes:
-        known = list(gather_tiles.tiles(dtype).values())
-        outputs = itertools.cycle(DEQUANT_DTYPES[::-1] if dtype == "int8" else [dtype])
-        for tile in known[:: 1 if dtype == "int8" else 5]:
-            problem = Problem(8, *next(sizes), GATHER.name, dtype, next(outputs), "experts4")
-            yield gather_plans.build(GATHER.tuned_call(problem), tile), next(archs)
+    archs, sizes = itertools.cycle(FUSED_ARCHS), itertools.cycle([(64, 64), (5, 4), (6, 12)])
+    outputs, gates = itertools.cycle(DEQUANT_DTYPES), itertools.cycle(("", *GATES))
+    for name, dtype in itertools.product(grouped.FAMILIES, GATHER.dtypes):
+
+        def next_call(name=name, dtype=dtype):
+            is_int8, own_sizes = dtype == "int8", next(sizes) if name == "gather" else (64, 64)
+            form = (next(outputs), "experts4") if is_int8 else (dtype, "groups4")
+            call = GATHER.tuned_call(Problem(8, *own_sizes, GATHER.name, dtype, *form))
+            return call._replace(first=call.first._replace(gate=next(gates) * is_int8))
+
+        known = [plan for plan in tiles(name) if grouped.fits(GPU_OF[90], next_call(), plan)]
+        if name == "gather":
+            turns = zip(known[:: 1 if dtype == "int8" else 5], archs, strict=False)
+        else:
+            turns = in_turns(known, ONLY_ON[name]) if known else ()
+        yield from ((grouped.builds(next_call(), plan)[0], arch) for plan, arch in turns)
+
+
+def fp8_jobs():
+    turns = itertools.cycle(calls(DEQUANT_DTYPES)[:6])
+    for name, archs in (
+        ("decode", itertools.cycle((89, 90, 100, 120))),
+        ("hopper", itertools.repeat(90)),
+    ):
+        for plan, arch in zip(tiles(name)[::2], archs, strict=False):
+            if fused.fits(GPU_OF[arch], call := next(turns)._replace(dtype=FP8), plan):
+                yield fused.builds(call, plan)[0], arch
 
 
 def all_jobs():
-    builds = [workbench.BUILD, reference.COMPARE_BUILD, realign.BUILD, *quantize_builds()]
+    builds = [
+        workbench.BUILD,
+        reference.COMPARE_BUILD,
+        realign.BUILD,
+        rulebook.BUILD,
+        *quantize_builds(),
+    ]
     builds += map(reference.product_build, (*GATHER.dtypes, *HALF_DTYPES, FP8))
     builds += [gemm_build(call, "gemm/dequant") for call in calls(DEQUANT_DTYPES)]
     for dtype, out_dtype in ("bfloat16", "bfloat16"), ("float16", "float32"), (FP8, "float16"):
         call = Call.dense(Problem(8, 64, 64, "gemm", dtype, out_dtype))
         builds += [*fused.builds(call, *tiles("plain")), gemm_build(call, "operands/copy_terms")]
     builds += [fused.builds(call, *tiles("plain"))[0] for call in calls(DEQUANT_DTYPES)]
-    jobs = [(gather_plans.ROUTE_BUILD, arch) for arch in FUSED_ARCHS]
+    jobs = [(route.BUILD, arch) for arch in FUSED_ARCHS]
     for _, same_source in itertools.groupby(sorted(set(builds)), lambda build: build.source):
         jobs += in_turns(list(same_source), ARCHS)
     for name in "hopper", "ampere", "decode":
-        turns = itertools.cycle(calls((*DEQUANT_DTYPES, "int32")))
-        for plan, arch in in_turns(tiles(name), ONLY_ON[name]):
+        turns = itertools.cycle(outputs := calls((*DEQUANT_DTYPES, "int32")))
+        for plan, arch in in_turns(tiles(name), ONLY_ON[name], len(outputs)):
             call = next(call for call in turns if fused.fits(GPU_OF[arch], call, plan))
             jobs.append((fused.builds(call, plan)[0], arch))
-    return [*jobs, *gather_jobs()]
+    return [*jobs, *grouped_jobs(), *fp8_jobs()]
 
 
-def in_turns(items, archs):
-    """Each item on two architectures, or on more where that leaves one of them out."""
-    count = min(len(archs), max(2, -(-len(archs) // len(items))))
+def in_turns(items, archs, fewest=0):
+    """Each item on two architectures, or on more where that leaves one out or gives too few."""
+    count = min(len(archs), max(2, -(-max(len(archs), fewest) // len(items))))
     return list(zip([item for item in items for _ in range(count)], itertools.cycle(archs)))
 
 
@@ -121,6 +156,7 @@ def test_each_source_meets_every_architecture_and_output(source):
         outputs = {(macros["OUT_DTYPE"], macros["WHOLE_VECTORS"]) for macros, _ in own}
         assert outputs >= set(itertools.product(DEQUANT_DTYPES, (0, 1)))
         assert any("HAS_X_ZERO_POINT" in macros for macros, _ in own)
+        assert any(macros["GATE"] in GATES for macros, _ in own)
 
 
 @pytest.mark.slow

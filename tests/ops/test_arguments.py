@@ -23,7 +23,7 @@ def dense(dtype, *shape):
 
 def fp8_call(w_scale=None, x_scale=None, bias=None, aligned=ALIGNED):
     layouts = Operands(dense(FP8, 8, 64), dense(FP8, 32, 64), None, w_scale, x_scale, bias)
-    return OPERATIONS["gemm", FP8].call(Arguments(KIND, layouts, aligned), None)
+    return OPERATIONS["gemm", FP8].call(Arguments(KIND, layouts, aligned), False)
 
 
 ONE, CHANNELS, TOKENS = dense("float32"), dense("float32", 32), dense("float32", 8, 1)
@@ -46,7 +46,9 @@ def test_a_float_calls_terms_give_its_variant(terms, variant, is_dense):
     call, operation = fp8_call(*terms), OPERATIONS["gemm", FP8]
     problem = Problem(8, 64, 32, "gemm", FP8, "bfloat16", variant)
     tuned = operation.tuned_call(problem)
-    assert operation.problems(call) == operation.problems(tuned) == [problem]
+    constant = problem._replace(variant=f"constant_weights_{variant}".rstrip("_"))
+    assert operation.problems(call) == operation.problems(tuned) == [problem, constant]
+    assert operation.problems(call._replace(constant_weights=True)) == [constant, problem]
     assert call._replace(terms=()) == tuned._replace(terms=())
     assert (cublaslt_reads_terms(call), cublaslt_reads_terms(tuned)) == (is_dense, True)
 
@@ -55,9 +57,9 @@ def test_a_float_calls_terms_give_its_variant(terms, variant, is_dense):
 def test_a_routed_call_is_the_one_that_is_tuned(rows):
     arrays = dense("int8", rows, 64), dense("int8", 5, 32, 64), None, dense("float32", 5, 32)
     layouts = Operands(*arrays, rules=dense("int32", 2, 8))
-    call = GATHER.call(Arguments(KIND, layouts, ALIGNED), None)
+    call = GATHER.call(Arguments(KIND, layouts, ALIGNED), None, "")
     (problem,) = GATHER.problems(call)
     assert problem == Problem(16, 64, 32, GATHER.name, "int8", "bfloat16", "experts5")
     assert call.rules == GATHER.tuned_call(problem).rules
     with pytest.raises(lttune.Error, match=r"w_scale must be \[5, 32\]"):
-        GATHER.call(Arguments(KIND, layouts._replace(w_scale=CHANNELS), ALIGNED), None)
+        GATHER.call(Arguments(KIND, layouts._replace(w_scale=CHANNELS), ALIGNED), None, "")

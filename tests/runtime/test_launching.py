@@ -1,16 +1,20 @@
 """From the public calls to the bytes that each kernel is given."""
 
 import struct
+from functools import partial
 
 import pytest
 
 import lttune
 from lttune.cache.entry import Entry, Origin, Role, Settings, Source
 from lttune.cache.writing import CacheFile
+from lttune.core.plan import KernelPlan
 from lttune.core.problem import Problem
 from lttune.kernels.ampere import GENERAL
+from lttune.kernels.hopper import Hopper
 from lttune.kernels.plain import PLAIN
 from lttune.runtime import caches, launching
+from tests.gpu.cases import forcing
 
 
 @pytest.mark.parametrize(("m", "kernel"), [(3, "decode"), (300, "hopper")])
@@ -34,12 +38,56 @@ def test_an_empty_output_launches_nothing(dry, int8):
 
 
 def test_experts_are_routed_and_then_multiplied(dry, torch, int8):
-    experts, w_scale = torch.zeros(5, 2, dtype=torch.int64), torch.ones(4, 32)
-    out = lttune.gather_gemm_scatter(int8(5, 64), int8(4, 32, 64), experts, w_scale=w_scale)
-    route, gather = (launch.fields for launch in dry.launches)
-    assert (route["experts"], route["slots"], route["index_bytes"]) == (experts.data_ptr(), 10, 8)
-    assert gather["schedule.in_rows"] == route["rows"]
-    assert (gather["w_scale.group_stride"], gather["out"]) == (32, out.data_ptr())
+    experts, w_scale = torch.zeros(50, 2, dtype=torch.int64), torch.ones(4, 32)
+    out = lttune.gather_gemm_scatter(int8(50, 64), int8(4, 32, 64), experts, w_scale=w_scale)
+    route, gemm = (launch.fields for launch in dry.launches)
+    found = [route[f"choices.{name}"] for name in ("experts", "slots", "index_bytes")]
+    assert found == [experts.data_ptr(), 100, 8]
+    assert gemm["sorted.slots"] == route["sorted"]
+    assert (gemm["w_scale.group_stride"], gemm["out"]) == (32, out.data_ptr())
+
+
+@pytest.mark.parametrize(("tokens", "kernels"), [(2, []), (50, ["route"])])
+def test_a_routing_is_sorted_once_and_a_few_tokens_never(dry, torch, int8, tokens, kernels):
+    routing = lttune.Routing(torch.zeros(tokens, 2, dtype=torch.int32), 4)
+    run = partial(
+        lttune.gather_gemm_scatter, w=int8(4, 32, 16), rules=routing, w_scale=torch.ones(4, 32)
+    )
+    assert run(int8(tokens, 16), gate="silu").shape == (2 * tokens, 16)
+    assert run(int8(2 * tokens, 16)).shape == (2 * tokens, 32)
+    assert [launch.name for launch in dry.launches[:-2]] == kernels
+
+
+def test_a_gate_halves_the_output_and_passes_over_a_tile_that_cannot_take_it(dry, int8):
+    swapped = dict(zip(Hopper().names, (16, 64, 256, 1, 1, 0, 1, 1, 1, 221, 4), strict=True))
+    cache = forcing(KernelPlan.of("hopper", **swapped), 16, 512, 256)
+    for gate, channels in (None, 256), ("gelu", 128):
+        out = lttune.gemm_dequant(int8(16, 512), int8(256, 512), 1.0, gate=gate, cache=cache)
+        launch = dry.launches[-1]
+        assert out.shape[1] == launch.fields["n"] == channels
+        assert dict(launch.build.macros)["SWAPPED"] == (not gate)
+
+
+def test_the_glue_names_its_wrong_arguments(dry, torch, int8):
+    x, weight = torch.ones(4, 8), torch.ones(8)
+    for message, call in {
+        "gate must be silu or": lambda: lttune.gemm_dequant(int8(4, 8), int8(2, 8), 1, gate="relu"),
+        "not N = 3": lambda: lttune.gemm_dequant(int8(4, 8), int8(3, 8), 1, gate="silu"),
+        "norm_weight must be 8 adjacent": lambda: lttune.norm_quantize(x, weight[:7]),
+        "norm_weight must be float32": lambda: lttune.norm_quantize(x, weight.half()),
+        "norm_weight must be a PyTorch array": lambda: lttune.norm_quantize(x, None),
+        "eps must be from 0 to 1": lambda: lttune.norm_quantize(x, weight, -1),
+        "eps must be a number": lambda: lttune.norm_quantize(x, weight, x),
+        r"residual must be \[4, 8\]": lambda: lttune.norm_quantize(x, weight, residual=x[:2]),
+        "residual must be a PyTorch array": lambda: lttune.norm_quantize(x, weight, residual=1),
+        "dtype must be int8 or": lambda: lttune.quantize(x, dtype="int4"),
+        "has no zero points": lambda: lttune.quantize(x, dtype="fp8", asymmetric=True),
+        "one for each of x's 4 rows": lambda: lttune.sum_choices(x, x),
+        "count must be from 1": lambda: lttune.Routing(x.int(), 0),
+        "experts must be int32 or int64": lambda: lttune.Routing(x, 4),
+    }.items():
+        with pytest.raises(lttune.Error, match=message):
+            call()
 
 
 def test_quantize(dry, torch):
@@ -128,7 +176,7 @@ def test_a_scale_that_changes_is_prepared_once(dry, int8):
 def test_experts_take_a_column_of_scales_each(dry, torch, int8):
     experts, w_scale = torch.zeros(5, 2, dtype=torch.int64), torch.ones(4, 32, 1)
     lttune.gather_gemm_scatter(int8(5, 64), int8(4, 32, 64), experts, w_scale=w_scale)
-    assert [dry.launches[1].fields[f"w_scale.{s}"] for s in ("group_stride", "stride")] == [32, 1]
+    assert [dry.launches[-1].fields[f"w_scale.{s}"] for s in ("group_stride", "stride")] == [32, 1]
 
 
 def test_a_launch_follows_its_operands_device(dry, torch, int8):

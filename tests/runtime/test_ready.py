@@ -77,6 +77,6 @@ def test_experts_have_a_stand_in_too(dry, torch, int8, gate):
         )
         return dict(dry.launches[-1].build.macros)["TILE_M"]
 
-    assert (tile(1), tile(400)) == (16, 64)
+    assert (tile(1), tile(400)) == (8, 64)
     finish(gate)
     assert tile(400) == 128

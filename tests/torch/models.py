@@ -35,6 +35,8 @@ FAMILIES = {
     "Phi3ForCausalLM": LLAMA,
     "Qwen2ForCausalLM": LLAMA,
     "Qwen3ForCausalLM": LLAMA | {"head_dim": 16},
+    "Qwen3MoeForCausalLM": LLAMA
+    | {"moe_intermediate_size": 48, "num_experts": 4, "num_experts_per_tok": 4},
     "T5ForConditionalGeneration": T5 | {"feed_forward_proj": "gated-gelu"},
 }
 # The keywords of Int8Linear for each scheme.

@@ -53,7 +53,7 @@ def test_the_share_is_logged_and_a_small_one_is_a_warning(caplog):
     convert(nn.Sequential(nn.Embedding(99, 8), nn.Linear(8, 24), nn.Linear(8, 8)), skip=["2"])
     assert caplog.messages == ["75% of the model's weights are int8, not counting embeddings"]
     with pytest.warns(match=r"only 15% .* cannot replace Mixtral"):
-        convert(tiny("MixtralForCausalLM"))
+        convert(tiny("MixtralForCausalLM", hidden_act="relu"))
 
 
 class OtherInit(nn.Linear):

@@ -4,7 +4,7 @@ import pytest
 
 import lttune
 from lttune.core.plan import KernelPlan, LtPlan
-from lttune.kernels import gather_tiles
+from lttune.kernels.grouped.gather import GENERAL_INT8
 from lttune.ops.dense.float_gemm import PLAIN
 from lttune.tuning.staleness import plan_is_gone
 from tests.cache.samples import dequant, entry, write_cache
@@ -12,7 +12,7 @@ from tests.cache.samples import dequant, entry, write_cache
 EXPERTS = "gather_gemm_scatter", "int8", "bfloat16", "experts8"
 RULEBOOK = "gather_gemm_scatter", "float16", "float16", "groups27"
 FLOAT = "gemm", "float16", "float16", ""
-INT8_TILE = next(iter(gather_tiles.tiles("int8")))
+INT8_TILE = GENERAL_INT8
 
 
 @pytest.mark.parametrize(

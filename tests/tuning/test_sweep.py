@@ -185,7 +185,7 @@ def test_float_dtypes_share_the_search_and_the_cache_but_not_paddles_file(tune):
     assert "Tuning 1 problems" in tune("--dtype=fp8", replay=floats).stderr
     assert "1 more are already" in tune(replay=floats).stderr
     cache = lttune.load("cache.csv")
-    assert len(cache) == 2
+    assert sorted(row.role for row in cache) == ["best", "best", "cublaslt"]
     for dtype in ("bf16", "fp8"):
         assert cache.lookup(60, 14336, 4096, dtype=dtype, variant="").speedup > 1.04
         assert cache.lookup(60, 14336, 4096, dtype=dtype, variant="bias") is None

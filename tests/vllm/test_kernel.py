@@ -6,6 +6,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from lttune.cache.entry import Origin
+
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 WIDTHS, K = [32, 8, 8], 100
 
@@ -27,8 +29,8 @@ def plugin(monkeypatch, caplog):
     from vllm.platforms import PlatformEnum, current_platform
     from vllm.platforms.interface import DeviceCapability
 
-    kernels = linear._POSSIBLE_INT8_KERNELS
-    monkeypatch.setitem(kernels, PlatformEnum.CUDA, list(kernels[PlatformEnum.CUDA]))
+    for kernels in linear._POSSIBLE_INT8_KERNELS, linear._POSSIBLE_FP8_KERNELS:
+        monkeypatch.setitem(kernels, PlatformEnum.CUDA, list(kernels[PlatformEnum.CUDA]))
     monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
     monkeypatch.setattr(current_platform, "_enum", PlatformEnum.CUDA)
     monkeypatch.setattr(parameter, "get_tensor_model_parallel_rank", lambda: 1)
@@ -133,3 +135,49 @@ def test_layers_that_it_cannot_serve_fall_back_with_one_warning(torch, plugin, c
         assert layer.weight.shape == (66000, sum(WIDTHS)), "as CUTLASS holds it"
     (warning,) = lines(caplog)
     assert "the limit is 65793" in warning
+
+
+@pytest.mark.parametrize(("capability", "kernel"), [((9, 0), "Lttune"), ((8, 9), "Cutlass")])
+def test_which_fp8_kernel_vllm_selects(torch, plugin, capability, kernel):
+    from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+    from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    plugin(capability, VLLM_PLUGINS="lttune")
+    keys = quant_utils.kFp8DynamicTokenSym, quant_utils.kFp8StaticChannelSym
+    with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
+        found = init_fp8_linear_kernel(*keys, torch.bfloat16, torch.bfloat16, (48, 64))
+    assert type(found).__name__.startswith(kernel)
+
+
+@pytest.mark.parametrize(
+    ("m", "scales", "is_ours"),
+    [
+        (16, (16, 48), True),
+        (16, (16, 1), False),
+        (16, (1, 1), False),
+        (512, (512, 48), False),
+        (2, (2, 48), False),
+    ],
+)
+def test_fp8_runs_on_lttune_only_where_it_is_tuned_and_leads(
+    torch, monkeypatch, tmp_path, m, scales, is_ours
+):
+    from lttune.core.plan import KernelPlan
+    from lttune.ops.dense import lt_plans
+    from lttune.vllm import fp8
+    from tests.cache.samples import entry, write_cache
+    from tests.dry_gpu import DryGpu
+
+    DryGpu(monkeypatch)
+    monkeypatch.setattr(lt_plans, "heuristic", lambda *_: [])  # It needs a GPU.
+    kind = "gemm", "float8_e4m3fn", "bfloat16", "row_scales"
+    plan = KernelPlan.of("plain", tile_m=64, tile_n=64)
+    rows = [entry(tuned, 64, 48, kind=kind, plan=plan, origin=Origin()) for tuned in (16, 512)]
+    monkeypatch.setenv("LTTUNE_CACHE", str(write_cache(tmp_path / "cache.csv", rows)))
+    fp8.is_tuned.cache_clear()
+    x_scale, w_scale = map(torch.ones, scales)
+    assert (
+        fp8.takes(torch.ones(m, 64), torch.ones(48, 64), w_scale, x_scale, None, torch.bfloat16)
+        == is_ours
+    )

@@ -1,7 +1,6 @@
 """int8 x int8, scaled to a float dtype: our fused kernels, or cuBLASLt and a second kernel."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.core.call import Call
@@ -18,15 +17,10 @@ from lttune.kernels import fused
 from lttune.kernels.binding import Bound
 from lttune.ops.dense import lt_plans, unfused
 from lttune.ops.dense.arguments import dequant_call
+from lttune.ops.dense.dense_gemm import FUSED_FAMILIES, check_fused, fused_builds
 from lttune.ops.dense.int8_gemm import Int8Gemm
 from lttune.ops.dense.rig import Int8Rig
 from lttune.ops.operation import Goal
-
-_FAMILIES = [each.family for each in fused.FAMILIES.values()]
-
-
-def _check_fused(gpu: Gpu, call: Call, plan: Plan) -> Fit | None:
-    return Fit() if isinstance(plan, KernelPlan) and fused.could_win(gpu, call, plan) else None
 
 
 class GemmDequant(Int8Gemm):
@@ -71,7 +65,7 @@ class GemmDequant(Int8Gemm):
 
         def check(plan: Plan) -> Fit | None:
             if isinstance(plan, KernelPlan):
-                return _check_fused(machine.gpu, call, plan)
+                return check_fused(machine.gpu, call, plan)
             if self._outruns_cublaslt(machine, call):
                 return None
             needs = self._fit_lt(machine, call, plan)
@@ -82,19 +76,13 @@ class GemmDequant(Int8Gemm):
             list(filter(check, self._lt_picks(machine, call))),
         )
         hints = [*own, *picks] if self._prefers_fused(machine, call) else [*picks, *own]
-        space = Space(hints, _FAMILIES, check)
         # Compiling all of them at once uses every core; compiling as the search asks would not.
-        compiling.compile_all(machine.gpu, self._builds_of(space, call))
-        return space
+        compiling.compile_all(machine.gpu, self.search_builds(machine.gpu, problem))
+        return Space(hints, FUSED_FAMILIES, check)
 
     def search_builds(self, gpu: Gpu, problem: Problem) -> Sequence[Build]:
         call = self.tuned_call(problem)
-        return self._builds_of(Space((), _FAMILIES, partial(_check_fused, gpu, call)), call)
-
-    def _builds_of(self, space: Space, call: Call) -> Sequence[Build]:
-        starts = (plan for family in space.families for plan in space.starts(family))
-        builds = [build for plan in starts for build in self.builds(call, plan)]
-        return [*builds, unfused.build(call)]
+        return [*fused_builds(gpu, call), unfused.build(call)]
 
     def rig(self, bench: Workbench, problem: Problem, settings: Settings) -> Int8Rig:
         scratch_bytes = unfused.sums_bytes(Call.dense(problem)) + settings.workspace_limit_bytes

@@ -11,25 +11,20 @@ from lttune.core.scheme import ROW_BYTES
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
 from lttune.cuda.functions import FIRST_ARCH_WITH_CLUSTERS
 from lttune.cuda.machine import Machine
-from lttune.cuda.nvrtc import Build
 from lttune.kernels import fused
 from lttune.kernels.binding import Bound
-from lttune.ops.dense import lt_plans
-from lttune.ops.operation import Operation
+from lttune.ops.dense.dense_gemm import DenseGemm
 
 # constant_weights changes which tiles lead: a narrow winner without it can lose a fifth with it.
 _GAIN_THAT_CARRIES_OVER = 1.05
 
 
-class Int8Gemm(Operation[Call]):
+class Int8Gemm(DenseGemm):
     """Our kernels serve both alike; they differ in what they do with a cuBLASLt algorithm."""
 
     dtypes = ("int8",)
     # The operations whose rows can run this one, the most fitting first.
     served_by: tuple[str, ...]
-
-    def tuned_call(self, problem: Problem) -> Call:
-        return Call.dense(problem)
 
     def problems(self, call: Call) -> Sequence[Problem]:
         return [call.problem(op) for op in self.served_by]
@@ -51,11 +46,6 @@ class Int8Gemm(Operation[Call]):
         if isinstance(plan, LtPlan):
             return self._fit_lt(machine, call, plan)
         return Fit() if fused.fits(machine.gpu, call, plan) else None
-
-    def estimate(self, machine: Machine, problem: Problem, plan: Plan) -> float | None:
-        if isinstance(plan, LtPlan):
-            return None
-        return fused.estimate(machine.gpu, self.tuned_call(problem), plan)
 
     def _outruns_cublaslt(self, machine: Machine, call: Call) -> bool:
         """Its algorithms for rows that are not aligned are many times slower, if it has any."""
@@ -84,16 +74,7 @@ class Int8Gemm(Operation[Call]):
     def stand_ins(self, machine: Machine, call: Call) -> Sequence[Plan]:
         return *fused.hints(machine.gpu, call), fused.general(machine.gpu)
 
-    def builds(self, call: Call, plan: Plan) -> Sequence[Build]:
-        return () if isinstance(plan, LtPlan) else fused.builds(call, plan)
-
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
         if isinstance(plan, LtPlan):
             return self._bind_lt(machine, call, plan)
         return fused.bind(machine.gpu, call, plan)
-
-    def axis_names(self, plan: Plan) -> Sequence[tuple[str, ...]]:
-        if isinstance(plan, LtPlan):
-            return lt_plans.AXIS_NAMES
-        family = fused.FAMILIES.get(plan.kernel)
-        return [axis.names for axis in family.axes] if family else []

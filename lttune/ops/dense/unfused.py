@@ -27,7 +27,7 @@ def _slices(call: Call) -> list[slice]:
 def slice_calls(call: Call) -> list[Call]:
     """The calls for cuBLASLt: a full slice, and the rest if any."""
     sums = call._replace(
-        out_dtype="int32", out_stride=call.n, out_alignment_bytes=FULL_ALIGNMENT, terms=()
+        out_dtype="int32", out_stride=call.n, out_alignment_bytes=FULL_ALIGNMENT, terms=(), gate=""
     )
     return [sums._replace(m=m) for m in dict.fromkeys(s.stop - s.start for s in _slices(call))]
 
@@ -49,7 +49,7 @@ def fit(machine: Machine, call: Call, plan: LtPlan) -> Fit | None:
 def bind(machine: Machine, call: Call, plan: LtPlan) -> Bound:
     item_bytes, workspace_at = ITEM_BYTES[call.out_dtype], sums_bytes(call)
     dequant = Function(machine.gpu, build(call), _THREADS, dependent=call.constant_weights)
-    blocks_n, steps = math.ceil(call.n * item_bytes / (16 * _THREADS)), {}
+    blocks_n, steps = math.ceil(call.channels * item_bytes / (16 * _THREADS)), {}
     for part in slice_calls(call):
         blocks = blocks_n * math.ceil(part.m / _ROWS_PER_BLOCK)
         second = bind_gemm(dequant, blocks, call._replace(m=part.m))

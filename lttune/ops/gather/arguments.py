@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from lttune.core.call import TERMS, Call
 from lttune.core.dtypes import GATHER_DTYPES, ITEM_BYTES
+from lttune.core.grouped_call import Choices, GroupedCall, Schedule
 from lttune.core.variant import MAX_GROUPS
 from lttune.errors import ArgumentError
-from lttune.ops.arguments import Arguments, Array, as_rows, check_int8_sums
-from lttune.ops.gather.plans import GatherCall, Routing
-from lttune.ops.gather.table import Table
+from lttune.ops.arguments import Arguments, Array, as_rows, channels_of, check_int8_sums
 
 # The routing kernel counts places, padded to whole tiles, in int32.
 _MAX_SLOTS = 2**30
@@ -17,7 +16,7 @@ _MAX_SLOTS = 2**30
 class Rules(NamedTuple):
     """All that a call needs of a Rulebook."""
 
-    table: Table
+    schedule: Schedule
     groups: int
     pairs: int
     in_rows: int
@@ -36,19 +35,27 @@ def _weights(given: Arguments, x: Array) -> Array:
     return w
 
 
-def _routing(given: Arguments, x: Array) -> tuple[Routing, int]:
-    """Also returns the count of slots."""
-    if not isinstance(given.layouts.rules, tuple):
-        raise ArgumentError(f"rules must be a Rulebook, or a {given.kind.name} array of experts")
-    experts = given.array("rules", ("int32", "int64"))
+def choices_of(given: Arguments, name: str, groups: int) -> Choices:
+    experts = given.array(name, ("int32", "int64"))
     if len(experts.shape) != 2:
-        raise ArgumentError(f"rules must be [tokens, top_k] experts, not {list(experts.shape)}")
-    tokens, top_k = experts.shape
+        raise ArgumentError(f"{name} must be [tokens, top_k] experts, not {list(experts.shape)}")
+    (tokens, top_k), (token_stride, choice_stride) = experts.shape, experts.strides
     if (slots := tokens * top_k) > _MAX_SLOTS:
-        raise ArgumentError(f"rules has over {_MAX_SLOTS} experts, which is the limit")
-    if x.shape[0] not in (tokens, slots):
-        raise ArgumentError(f"x must have {tokens} or {slots} rows for rules, not {x.shape[0]}")
-    return Routing(top_k, experts.strides[0], experts.strides[1], ITEM_BYTES[experts.dtype]), slots
+        raise ArgumentError(f"{name} has over {_MAX_SLOTS} experts, which is the limit")
+    return Choices(slots, top_k, token_stride, choice_stride, ITEM_BYTES[experts.dtype], groups)
+
+
+def _routing(given: Arguments, x: Array, groups: int, sorted_groups: int | None) -> Choices:
+    if not isinstance(given.layouts.rules, tuple):
+        kinds = f"a Rulebook, a Routing or a {given.kind.name} array of experts"
+        raise ArgumentError(f"rules must be {kinds}")
+    if sorted_groups not in (None, groups):
+        raise ArgumentError(f"w must have the routing's {sorted_groups} groups, not {groups}")
+    choices, tokens = choices_of(given, "rules", groups), given.layouts.rules[0][0]
+    if x.shape[0] not in (tokens, choices.slots):
+        rows = f"{tokens} or {choices.slots} rows"
+        raise ArgumentError(f"x must have {rows} for rules, not {x.shape[0]}")
+    return choices
 
 
 def _check_rulebook(given: Arguments, x: Array, w: Array, book: Rules) -> None:
@@ -62,27 +69,30 @@ def _check_rulebook(given: Arguments, x: Array, w: Array, book: Rules) -> None:
         raise ArgumentError(f"w must have the rulebook's {book.groups} groups, not {w.shape[0]}")
 
 
-def gather_call(given: Arguments, book: Rules | None) -> GatherCall:
+def gather_call(given: Arguments, known: Rules | int | None, gate: str) -> GroupedCall:
+    """`known` is a Rulebook's, or a Routing's count of groups."""
     x = given.matrix("x", GATHER_DTYPES)
     w, (m, k) = _weights(given, x), x.shape
-    rules: Table | Routing
-    if book:
-        _check_rulebook(given, x, w, book)
-        rules, pairs, out_rows = book.table, book.pairs, book.out_rows
+    groups = w.shape[0]
+    rules: Schedule | Choices
+    if isinstance(known, Rules):
+        _check_rulebook(given, x, w, known)
+        rules, pairs, out_rows = known.schedule, known.pairs, known.out_rows
     else:
-        rules, pairs = _routing(given, x)
-        out_rows = pairs
+        rules = _routing(given, x, groups, known)
+        pairs = out_rows = rules.slots
     if x.dtype == "int8":
         check_int8_sums(k)
         given.array("w_scale", ("float32",))
         n, out_dtype = w.shape[1], given.out_dtype()
-    elif any(map(given.has, TERMS)):
-        raise ArgumentError(f"w_scale, x_scale and bias are for int8, but x is {x.dtype}")
+    elif gate or any(map(given.has, TERMS)):
+        raise ArgumentError(f"gate, w_scale, x_scale and bias are for int8, but x is {x.dtype}")
     else:
         n, out_dtype = w.shape[2], given.out_dtype((x.dtype,))
-    groups, out_stride = w.shape[0], given.out_stride(out_dtype, (out_rows, n))
+    out_stride = given.out_stride(out_dtype, (out_rows, channels_of(n, gate)))
     strides = x.strides[0], w.strides[1] * (w.shape[1] > 1), out_stride
     terms = given.terms(m, n, out_dtype, groups=groups)
     alignments = x.alignment_bytes, w.alignment_bytes, given.alignments_bytes.out
-    first = Call(m, k, n, *strides, x.dtype, out_dtype, terms, False, *alignments)
-    return GatherCall(first, groups, pairs, out_rows, w.strides[0] * (groups > 1), rules)
+    first = Call(m, k, n, *strides, x.dtype, out_dtype, terms, False, *alignments, gate)
+    group_stride, is_sorted = w.strides[0] * (groups > 1), given.has("sorted_rules")
+    return GroupedCall(first, groups, pairs, out_rows, group_stride, rules, is_sorted)

@@ -3,25 +3,26 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 from lttune.cache.entry import Settings
 from lttune.core.call import addresses
 from lttune.core.dtypes import ITEM_BYTES
+from lttune.core.grouped_call import GroupedCall
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem
 from lttune.cuda.checking import reference
 from lttune.cuda.checking.reference import Product, Reference
 from lttune.cuda.checking.workbench import Workbench
+from lttune.cuda.libraries import cupy_errors, load_cupy
 from lttune.errors import CudaError
-from lttune.kernels import gather_tiles
+from lttune.kernels import grouped
+from lttune.kernels.grouped import route, rulebook
 from lttune.ops.dense.rig import ACTIVATIONS, OUTPUT, SCRATCH, WEIGHTS
-from lttune.ops.gather import plans as gather_plans
-from lttune.ops.gather.plans import GatherCall, Routing
-from lttune.ops.gather.table import Table, schedule
 
 # Launches take turns on so many routings, so that a few tokens do not find their experts in L2.
 _ROUTINGS = 32
+# Real routing is uneven: the expert of rank r is favoured by r to the minus this.
+_SKEW = 0.5
 
 
 def groups_per_row(groups: int) -> int:
@@ -31,19 +32,18 @@ def groups_per_row(groups: int) -> int:
 
 class GatherRig:
     def __init__(
-        self, bench: Workbench, problem: Problem, settings: Settings, call: GatherCall
+        self, bench: Workbench, problem: Problem, settings: Settings, call: GroupedCall
     ) -> None:
         import numpy
 
         self._bench, self._problem = bench, problem
         p, in_rows, item_bytes = problem, call.first.m, ITEM_BYTES[problem.dtype]
         self._y_bytes = call.out_rows * p.n * ITEM_BYTES[p.out_dtype]
-        tiles = gather_tiles.tiles(p.dtype).values()
         sizes_bytes = {
             OUTPUT: self._y_bytes,
             ACTIVATIONS: in_rows * p.k * item_bytes,
             WEIGHTS: call.groups * p.k * p.n * item_bytes,
-            SCRATCH: max(gather_plans.scratch_bytes(call, tile) for tile in tiles),
+            SCRATCH: route.sorted_bytes(call.choices) if call.is_routed else 0,
             reference.BUFFER: reference.reference_bytes(p, call.out_rows),
         }
         bench.reserve(sizes_bytes)
@@ -53,11 +53,14 @@ class GatherRig:
 
         random, pair = numpy.random.default_rng(0), numpy.arange(p.m, dtype="int32")
         self._routings, self._experts = 1, 0
-        if isinstance(call.rules, Routing):
+        if call.is_routed:
             self._routings = 1 if settings.warm else min(_ROUTINGS, math.ceil(2**20 / p.m))
-            experts = random.integers(call.groups, size=(self._routings, p.m), dtype="int32")
+            shares = numpy.arange(1, call.groups + 1) ** -_SKEW
+            ranks = random.choice(call.groups, (self._routings, p.m), p=shares / shares.sum())
+            turns = random.integers(call.groups, size=(self._routings, 1))
+            experts = ((ranks + turns) % call.groups).astype("int32")
             self._experts = bench.upload("the routings", experts)
-            group, gather, scatter = experts[0], pair // call.rules.top_k, pair
+            group, gather, scatter = experts[0], pair // call.choices.top_k, pair
         else:
             scatter, turn = divmod(pair, groups_per_row(call.groups))
             # Rows that use nearly the same groups leave steps partly empty, as real ones do.
@@ -67,16 +70,19 @@ class GatherRig:
         order = numpy.argsort(group, kind="stable")
         self._gather, self._scatter = gather[order], scatter[order]
         self._counts = numpy.bincount(group, minlength=call.groups).tolist()
-        self._call = call if isinstance(call.rules, Routing) else self._with_table(numpy, call)
+        self._call = call if call.is_routed else self._with_schedule(call)
 
-    def _with_table(self, numpy: Any, call: GatherCall) -> GatherCall:
-        lists, *sizes = schedule(numpy, self._gather, self._scatter, self._counts, call.out_rows)
-        return call._replace(rules=Table(self._bench.upload("the rulebook", lists), *sizes))
+    def _with_schedule(self, call: GroupedCall) -> GroupedCall:
+        with self._bench.stream, cupy_errors("preparing a rulebook"):
+            gather, scatter = map(load_cupy().asarray, (self._gather, self._scatter))
+            sizes = self._counts, call.first.m, call.out_rows
+            rules, self._lists = rulebook.schedule(self._bench.gpu, gather, scatter, *sizes)
+        return call._replace(rules=rules)
 
     def launcher(self, plan: Plan) -> Callable[[int], None]:
-        if (tile := gather_tiles.tile_of(self._problem.dtype, plan)) is None:
+        if not grouped.fits(self._bench.gpu, self._call, plan):
             raise CudaError(f"{plan} does not fit {self._problem}")
-        bound = gather_plans.bind(self._bench.gpu, self._call, tile)
+        bound = grouped.bind(self._bench.gpu, self._call, plan)
 
         def launch(turn: int) -> None:
             experts = self._experts + 4 * self._problem.m * (turn % self._routings)

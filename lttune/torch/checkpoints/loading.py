@@ -12,7 +12,7 @@ from lttune.errors import Error, FileError, SetupError
 from lttune.torch.checkpoints import simulated
 from lttune.torch.checkpoints.description import Description
 from lttune.torch.checkpoints.saving import redirect_save_pretrained
-from lttune.torch.fusion.joining import join_siblings
+from lttune.torch.fusion.owning import join_siblings
 from lttune.torch.layers.int8 import use_cache
 
 # The arguments of `from_pretrained` that say where the files are, and so config.json too.
@@ -26,11 +26,12 @@ def load(
     *,
     cache: FilePath | None = None,
     fuse: bool = False,
+    glue: bool = False,
     **from_pretrained_arguments: Any,
 ) -> Any:
     """Open a compressed-tensors W8A8 model from a folder or the Hugging Face hub.
 
-    No float copy of the model is made. `cache` and `fuse` are as for `convert`; the other
+    No float copy of the model is made. `cache`, `fuse` and `glue` are as for `convert`; the other
     arguments, such as `device_map` and `dtype`, go to transformers' `from_pretrained`.
     """
     try:
@@ -59,8 +60,8 @@ def load(
     simulated.forget_quantizer(model)
     use_cache(model, cache)
     redirect_save_pretrained(model)
-    if fuse:
-        join_siblings(model)
+    if fuse or glue:
+        join_siblings(model, glue)
     return (model, info) if wants_info else model
 
 
@@ -101,14 +102,14 @@ def _model_class(config: Any, trust_remote_code: bool) -> Any:
 
 def _check_complete(model: nn.Module, info: dict[str, Any]) -> None:
     """transformers only logs these, and would leave random weights, or int8 taken for floats."""
-    shapes = model.hf_quantizer.shapes
-    if missing := sorted(key for key in info["missing_keys"] if key.rpartition(".")[0] in shapes):
+    layers, shapes = model.hf_quantizer.schemes, model.hf_quantizer.shapes
+    if missing := sorted(key for key in info["missing_keys"] if key.rpartition(".")[0] in layers):
         raise FileError(f"its config makes a layer int8, but its files lack {missing[0]}")
     if unused := sorted(key for key in info["unexpected_keys"] if _WEIGHT_SCALE.search(key)):
         raise FileError(f"{unused[0]} is the scale of no linear layer that its config makes int8")
-    for name, shape in shapes.items():
-        weight = model.get_submodule(name).weight
+    for key, shape in shapes.items():
+        weight, name = model.get_parameter(key), key.rpartition(".")[0]
         if weight.is_meta:
             raise FileError(f"device_map offloads {name}, but int8 layers must stay in memory")
         if weight.shape != shape:
-            raise FileError(f"{name}.weight is {list(weight.shape)}, not {list(shape)}")
+            raise FileError(f"{key} is {list(weight.shape)}, not {list(shape)}")

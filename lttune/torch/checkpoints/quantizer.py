@@ -15,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lttune.core.scheme import Scheme
 from lttune.torch.checkpoints.description import Description
+from lttune.torch.layers.experts import STACKS
 from lttune.torch.layers.replacing import matrix
 
 NAME = "lttune"
@@ -38,25 +39,44 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def param_needs_quantization(self, model: nn.Module, name: str, **_: Any) -> bool:
         """True waives transformers' check of the shape: a scale may be [], [1], [N] or [N, 1]."""
-        return name.endswith((".weight_scale", ".input_scale", ".input_zero_point"))
+        return name.endswith((".weight_scale", "_proj_scale", ".input_scale", ".input_zero_point"))
 
     def _process_model_before_weight_loading(self, model: nn.Module, **_: Any) -> None:
         description = Description.read(self.quantization_config.stored)
         self.schemes: dict[str, Scheme] = {}
-        self.shapes: dict[str, torch.Size] = {}
+        self.shapes: dict[str, torch.Size] = {}  # Of each quantised weight, by its key.
         for name, module in model.named_modules():
             if scheme := description.scheme_for(name, module):
-                self.schemes[name], self.shapes[name] = scheme, matrix(module).shape
-                _expect_int8(module, scheme)
+                self.schemes[name] = scheme
+                shapes = _expect_quantized(module, scheme)
+                self.shapes |= {f"{name}.{key}": shape for key, shape in shapes.items()}
+
+    def update_weight_conversions(self, conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
+        """Where transformers stacks the experts' weights, it must stack their scales alike."""
+        stacking = [c for c in conversions if c.target_patterns[0].endswith(STACKS)]
+        return [*(_for_scales(c) for c in stacking if hasattr(c, "operations")), *conversions]
 
 
-def _expect_int8(linear: nn.Module, scheme: Scheme) -> None:
+def _for_scales(converter: Any) -> Any:
+    patterns = converter._original_source_patterns, converter._original_target_patterns
+    names = ([f"{pattern.removesuffix('$')}_scale" for pattern in side] for side in patterns)
+    return type(converter)(*names, operations=converter.operations)
+
+
+def _expect_quantized(layer: nn.Module, scheme: Scheme) -> dict[str, torch.Size]:
     """Each tensor is cast to the dtype of the parameter that waits for it."""
-    n, k = matrix(linear).shape
+    if hasattr(layer, "weight"):
+        shapes = {"weight": matrix(layer).shape}
+    else:
+        shapes = {name: getattr(layer, name).shape for name in STACKS}
+    bias = getattr(layer, "bias", None)
     expected = {
-        "weight": (True, (n, k), torch.int8),
-        "weight_scale": (True, (n, 1), torch.float32),
-        "bias": (linear.bias is not None, (n,), torch.float32),
+        **{name: (True, shape, getattr(torch, scheme.dtype)) for name, shape in shapes.items()},
+        **{
+            f"{name}_scale": (True, (*shape[:-1], 1), torch.float32)
+            for name, shape in shapes.items()
+        },
+        "bias": (bias is not None, getattr(bias, "shape", ()), torch.float32),
         "input_scale": (scheme.static, (1,), torch.float32),
         "input_zero_point": (scheme.static and scheme.asymmetric, (1,), torch.int32),
         "rotation_block": (scheme.rotate, (1,), torch.int8),
@@ -64,4 +84,5 @@ def _expect_int8(linear: nn.Module, scheme: Scheme) -> None:
     for name, (is_stored, shape, dtype) in expected.items():
         if is_stored:
             empty = torch.empty(shape, dtype=dtype, device="meta")
-            linear.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+            layer.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+    return shapes

@@ -15,7 +15,11 @@ from lttune.core.resources import FilePath
 from lttune.core.scheme import Scheme
 from lttune.errors import ArgumentError, file_errors
 from lttune.torch.checkpoints import description, simulated
-from lttune.torch.layers.int8 import Int8Linear, layers_of
+from lttune.torch.layers import terms
+from lttune.torch.layers.experts import STACKS, Int8Experts
+from lttune.torch.layers.int8 import Layer, layers_of
+
+_STACKED_SCALES = tuple(f".{name}_scale" for name in STACKS)
 
 
 def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -> None:
@@ -31,6 +35,7 @@ def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -
         raise ArgumentError("some layers are still compressed-tensors'; convert without skip")
     state = _in_format(save_pretrained_arguments.pop("state_dict", None) or model.state_dict())
     is_renamed = save_pretrained_arguments.get("save_original_format", True)
+    state = _with_scales_unstacked(model, state) if is_renamed else state
     described = _described(model, layers, _as_in_files(model, state) if is_renamed else state)
     fields = _untied_head(model, layers) | {"quantization_config": described}
     with file_errors("write", folder), _configured(model.config, fields):
@@ -46,15 +51,31 @@ def _is_pretrained(module: nn.Module) -> bool:
 def _in_format(state: dict[str, Tensor]) -> dict[str, Tensor]:
     state = dict(state)
     for key, tensor in state.items():
-        if key.endswith(".weight_scale"):
+        if key.endswith((".weight_scale", *_STACKED_SCALES)):
             # A channel of zeros has the scale 0, by which other readers would divide.
-            state[key] = tensor.where(tensor != 0, 1).reshape(-1, 1)
+            state[key] = tensor.where(tensor != 0, 1).reshape(
+                *state[key.removesuffix("_scale")].shape[:-1], 1
+            )
         elif key.endswith(".input_zero_point"):
             state[key] = tensor.to(torch.int8)
     return state
 
 
-def _untied_head(model: nn.Module, layers: dict[str, Int8Linear]) -> dict[str, Any]:
+def _with_scales_unstacked(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers writes each expert's weights apart. Under their names, so it does the scales."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = dict(state)
+    stacked = [key for key in state if key.endswith(_STACKED_SCALES)]
+    apart = revert_weight_conversion(
+        model, {key.removesuffix("_scale"): state.pop(key) for key in stacked}
+    )
+    # Some releases squeeze each expert's column.
+    columns = {key: scale[:, None] if scale.dim() == 1 else scale for key, scale in apart.items()}
+    return state | {f"{key}_scale": column.clone() for key, column in columns.items()}
+
+
+def _untied_head(model: nn.Module, layers: dict[str, Layer]) -> dict[str, Any]:
     """A reader would put the float embedding in the place of an int8 layer that was tied to it."""
     ties = model.all_tied_weights_keys
     broken = [key for tie in ties.items() for key in tie if key.rpartition(".")[0] in layers]
@@ -64,12 +85,14 @@ def _untied_head(model: nn.Module, layers: dict[str, Int8Linear]) -> dict[str, A
 
 
 def _described(
-    model: nn.Module, layers: dict[str, Int8Linear], in_files: dict[str, Tensor]
+    model: nn.Module, layers: dict[str, Layer], in_files: dict[str, Tensor]
 ) -> dict[str, Any]:
     names: dict[Scheme, list[str]] = {}
     for name, layer in layers.items():
-        names.setdefault(layer.scheme, []).append(name)
-    has_conv1d = any(layer.replaces and layer.replaces.transposed for layer in layers.values())
+        target = rf"re:{re.escape(name)}\.\d+\." if isinstance(layer, Int8Experts) else name
+        names.setdefault(layer.scheme, []).append(target)
+    replaced = (getattr(layer, "replaces", None) for layer in layers.values())
+    has_conv1d = any(old and old.transposed for old in replaced)
     if len(names) == 1:
         # vLLM's head is no Linear, so it must be named.
         head = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
@@ -77,7 +100,10 @@ def _described(
     # In a compressed-tensors checkpoint, transformers looks for these experts as separate layers,
     # and makes do with random ones.
     has_llama4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
-    return description.written(names, _ignored(model, in_files), has_conv1d or has_llama4)
+    # Others would take int8 experts that are still stacked for floats.
+    has_stacks = any(key.endswith(_STACKED_SCALES) for key in in_files)
+    ours_only = has_conv1d or has_llama4 or has_stacks
+    return description.written(names, _ignored(model, in_files), ours_only)
 
 
 def _as_in_files(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -90,7 +116,7 @@ def _as_in_files(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor
     for key, tensor in in_files.items():
         scale = in_files.get(f"{key}_scale")
         if (
-            tensor.dtype == torch.int8
+            tensor.dtype in (torch.int8, torch.float8_e4m3fn)
             and tensor.dim() > 1
             and (scale is None or len(scale) != len(tensor))
         ):
@@ -104,18 +130,24 @@ def _ignored(model: nn.Module, in_files: dict[str, Tensor]) -> list[str]:
     vLLM builds routers and stacked experts from linear layers, though transformers does not.
     """
     ignored, embeddings = set(), set()
+    has_int8_experts = any(isinstance(module, Int8Experts) for module in model.modules())
     for name, module in model.named_modules(remove_duplicate=False):
         ranks = {parameter.dim() for parameter in module.parameters(recurse=False)}
         if isinstance(module, nn.Embedding):
             embeddings.add(name)
         elif 3 in ranks and "expert" in name:
-            ignored.add(rf"re:.*\.{re.escape(name.rpartition('.')[2])}\.\d+\.")
+            which = (
+                re.escape(name)
+                if has_int8_experts
+                else rf".*\.{re.escape(name.rpartition('.')[2])}"
+            )
+            ignored.add(rf"re:{which}\.\d+\.")
         elif ranks & {2, 3}:
             ignored.add(name)
     patterns = [name.removeprefix("re:") for name in ignored if name.startswith("re:")]
     for key, tensor in in_files.items():
         name = key.removesuffix(".weight")
-        is_matrix = name != key and tensor.dim() == 2 and tensor.is_floating_point()
+        is_matrix = name != key and tensor.dim() == 2 and terms.is_wide(tensor)
         if is_matrix and name not in embeddings and not any(re.match(p, name) for p in patterns):
             ignored.add(name)
     return sorted(ignored - {""})
@@ -151,5 +183,5 @@ class _SavePretrained:
 def redirect_save_pretrained(model: nn.Module) -> None:
     """transformers' own would write int8 weights that `from_pretrained` takes for floats."""
     for module in filter(_is_pretrained, model.modules()):
-        if any(isinstance(layer, Int8Linear) for layer in module.modules()):
+        if any(isinstance(layer, Layer) for layer in module.modules()):
             module.save_pretrained = _SavePretrained(module)

@@ -3,14 +3,14 @@
 from collections.abc import Collection
 from functools import partial
 
-import torch
 from torch import nn
 
 from lttune.core.scheme import Scheme
 from lttune.errors import FileError
 from lttune.torch.checkpoints.description import scheme_of
-from lttune.torch.layers import replacing
-from lttune.torch.layers.int8 import Int8Linear
+from lttune.torch.layers import replacing, terms
+from lttune.torch.layers.experts import Int8Experts
+from lttune.torch.layers.int8 import Fp8Linear, Int8Linear, Layer
 
 
 def is_checkpoint(model: nn.Module) -> bool:
@@ -42,14 +42,16 @@ def replace_layers(model: nn.Module, schemes: dict[str, Scheme]) -> None:
             replacing.replace(model, names, partial(_int8_layer, scheme=schemes[names[0]]))
 
 
-def _int8_layer(stored: nn.Module, scheme: Scheme) -> Int8Linear:
+def _int8_layer(stored: nn.Module, scheme: Scheme) -> Layer:
+    if not hasattr(stored, "weight"):
+        return Int8Experts(stored, scheme.rotate)
     weight, scale = stored.weight.detach(), stored.weight_scale.detach()
-    if weight.is_floating_point():
+    kind = Fp8Linear if scheme.fp8 else Int8Linear
+    if terms.is_wide(weight):
         # The first call turns each weight into int8 * scale. Even bfloat16 is near enough to that
         # product to give the int8 back.
-        steps = weight.float() / scale.float().reshape(-1, 1)
-        weight = steps.nan_to_num(0).round().clamp(-128, 127).to(torch.int8)
-    return Int8Linear(
+        weight = terms.narrowed(weight.float() / scale.float().reshape(-1, 1), kind.weight_dtype)
+    return kind(
         weight,
         scale,
         stored.bias,

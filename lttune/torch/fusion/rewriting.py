@@ -9,7 +9,8 @@ becomes
     k = joined[1].contiguous() if joined else self.k(x)
 
 The outputs wait in a local variable, so no other call or thread can see them, they are freed with
-the frame, and a compiler finds ordinary code.
+the frame, and a compiler finds ordinary code. A gate or a norm that glue.py finds is likewise
+offered to the owner first, and runs as it was written if that declines.
 """
 
 import ast
@@ -21,13 +22,14 @@ from functools import cache, update_wrapper
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from lttune.torch.fusion import siblings
+from lttune.torch.fusion import glue, siblings
 from lttune.torch.fusion.siblings import Child, child_called
 
 
 class Rewritten(NamedTuple):
     forward: Any
     groups: tuple[tuple[str, ...], ...]  # The names of the layers behind each of `self._joins`.
+    normed_parameter: str
 
 
 @cache
@@ -39,7 +41,8 @@ def rewritten(forward: Any, children: tuple[Child, ...]) -> Rewritten | None:
         return _rewrapped(forward, children)
     code = forward.__code__
     layers = [child for child in children if child.kind and child.name in code.co_names]
-    if len(layers) < 2 or code.co_varnames[:1] != ("self",):
+    has_norms = any(child.is_norm for child in children)
+    if (len(layers) < 2 and not has_norms) or code.co_varnames[:1] != ("self",):
         return None
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename, forward.__globals__)))
@@ -50,12 +53,19 @@ def rewritten(forward: Any, children: tuple[Child, ...]) -> Rewritten | None:
         return None
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     function = next((f for f in functions if _first_line(f) == code.co_firstlineno), None)
-    if not function or not (found := siblings.find(function, children)):
+    if not function:
         return None
-    groups = _join_calls(function, found, {c.name for c in children if c.is_activation})
+    found, norms = siblings.find(function, children), list(glue.handed_norms(function, children))
+    if not found and not norms:
+        return None
+    parameter = glue.normed_parameter(function, found)
+    groups = _join_calls(function, found, children)
+    for statement, call, child in norms:
+        offer = f"self._normed({child_called(call)!r}, {child!r}, {ast.unparse(call.args[0])})"
+        statement.value = _parsed(offer, call)
     joined = _compiled(ast.fix_missing_locations(tree), code)
     assert joined
-    return Rewritten(_copied(forward, joined, forward.__closure__), groups)
+    return Rewritten(_copied(forward, joined, forward.__closure__), groups, parameter)
 
 
 def _rewrapped(wrapper: Any, children: tuple[Child, ...]) -> Rewritten | None:
@@ -65,7 +75,7 @@ def _rewrapped(wrapper: Any, children: tuple[Child, ...]) -> Rewritten | None:
     if not any(holders) or not (found := rewritten(inner, children)):
         return None
     closure = (CellType(found.forward) if h else c for c, h in zip(cells, holders, strict=True))
-    return Rewritten(_copied(wrapper, wrapper.__code__, tuple(closure)), found.groups)
+    return found._replace(forward=_copied(wrapper, wrapper.__code__, tuple(closure)))
 
 
 def _copied(function: Any, code: CodeType, closure: tuple[CellType, ...] | None) -> Any:
@@ -92,9 +102,17 @@ def _compiled(tree: ast.Module, like: CodeType) -> CodeType | None:
     return next((code for code in codes if (code.co_qualname, code.co_firstlineno) == place), None)
 
 
+def _parsed(source: str, place: ast.AST) -> ast.expr:
+    expression = ast.parse(source, mode="eval").body
+    for node in ast.walk(expression):
+        ast.copy_location(node, place)
+    return expression
+
+
 def _join_calls(
-    function: ast.FunctionDef, found: list[list[ast.Call]], activations: set[str]
+    function: ast.FunctionDef, found: list[list[ast.Call]], children: tuple[Child, ...]
 ) -> tuple[tuple[str, ...], ...]:
+    activations = {child.name for child in children if child.is_activation}
     parents = {child: node for node in ast.walk(function) for child in ast.iter_child_nodes(node)}
     groups: list[tuple[str, ...]] = []
     replacements: dict[ast.AST, ast.expr] = {}
@@ -102,17 +120,24 @@ def _join_calls(
         names = tuple(str(child_called(call)) for call in calls)
         groups += [] if names in groups else [names]
         index, x = groups.index(names), ast.unparse(calls[0].args[0])
+        if gated := glue.gated_product(calls, parents, children):
+            product, activation = gated
+            offer = (
+                f"(_gated := self._gated({index}, {activation.name!r}, {activation.gate!r}, {x}))"
+            )
+            replacements[product] = _parsed(
+                f"_gated if {offer} is not None else {ast.unparse(product)}", product
+            )
+            continue
         for place, call in enumerate(calls):
             joined = f"_joined_{index}"
             test = joined if place else f"({joined} := self._joins[{index}](self, {x}))"
             copy = "" if _lets_strides_be(call, parents, activations) else ".contiguous()"
             source = f"{joined}[{place}]{copy} if {test} else {ast.unparse(call)}"
-            replacements[call] = ast.parse(source, mode="eval").body
-            for node in ast.walk(replacements[call]):
-                ast.copy_location(node, call)
+            replacements[call] = _parsed(source, call)
 
     class Replacer(ast.NodeTransformer):
-        def visit_Call(self, node: ast.Call) -> ast.AST:
+        def visit(self, node: ast.AST) -> ast.AST:
             return replacements.get(node) or self.generic_visit(node)
 
     Replacer().visit(function)

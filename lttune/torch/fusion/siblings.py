@@ -25,6 +25,10 @@ class Child(NamedTuple):
     name: str
     kind: int | None  # int8 layers of one kind can share a GEMM. Other modules have none.
     is_activation: bool
+    # These are set only where glue is asked for.
+    gate: str = ""  # The one that an activation is.
+    is_norm: bool = False
+    normed_parameter: str = ""  # One that it only hands to its joined layers.
 
 
 def child_called(node: ast.AST) -> str | None:

@@ -10,6 +10,8 @@ from types import FrameType
 
 from torch import nn
 
+from lttune.errors import ArgumentError
+
 
 def _frames() -> Iterator[FrameType]:
     """From the innermost frame outside this package, outwards."""
@@ -35,10 +37,12 @@ def is_float_code() -> bool:
     return False
 
 
-def is_saving_pretrained() -> bool:
-    """Whether transformers' own `save_pretrained` is running, which knows nothing of int8."""
+def refuse_save_pretrained(key: str) -> None:
+    """Raise if transformers' own `save_pretrained` is running, which knows nothing of int8."""
     modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and any(
+    if modeling is not None and any(
         frame.f_code.co_name == "save_pretrained" and frame.f_globals is vars(modeling)
         for frame in _frames()
-    )
+    ):
+        remedy = "call lttune.torch.save(model, folder)"
+        raise ArgumentError(f"{key} is int8, and from_pretrained would misread it; {remedy}")

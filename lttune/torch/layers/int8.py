@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lttune.core.resources import FilePath, cache_path
-from lttune.core.scheme import MAX_ZERO_POINT_K, ROTATION_BLOCK, Scheme, padded_length
+from lttune.core.scheme import MAX_ZERO_POINT_K, Scheme, padded_length
 from lttune.errors import ArgumentError
 from lttune.runtime import caches, choice, explaining
 from lttune.torch.layers import callers, owners, terms
+from lttune.torch.layers.experts import Int8Experts
 from lttune.torch.linear import int8_linear, padded
 
 _TERMS = ("weight", "weight_scale", "bias", "input_scale", "input_zero_point")
@@ -29,6 +30,7 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
     `rotate` is for weights that `from_linear` has rotated.
     """
 
+    weight_dtype = torch.int8
     # Defaults on the class also serve layers that were pickled before these existed.
     per_tensor = False
     rotate = False
@@ -49,7 +51,7 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
         rotate: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(weight, Tensor) or weight.dtype != torch.int8 or weight.dim() != 2:
+        if not isinstance(weight, Tensor) or weight.dtype != self.weight_dtype or weight.dim() != 2:
             raise ArgumentError("weight must be an int8 [N, K] tensor; else use from_linear")
         self.out_features, self.in_features = weight.shape
         if input_scale is None and input_zero_point is not None:
@@ -65,7 +67,7 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
         if asymmetric:
             self._make_asymmetric()
         if rotate:  # Marks the state_dict, whose weights would be noise to any other layer.
-            self._buffers["rotation_block"] = weight.new_full((1,), ROTATION_BLOCK)
+            self._buffers["rotation_block"] = terms.rotation_mark(weight)
 
     @classmethod
     def from_linear(
@@ -99,14 +101,21 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
     @property
     def scheme(self) -> Scheme:
         static, asymmetric = (self._buffers[name] is not None for name in ("input_scale", "w_sums"))
-        return Scheme(static, self.per_tensor, asymmetric, self.rotate)
+        return Scheme(
+            static, self.per_tensor, asymmetric, self.rotate, self.weight_dtype != torch.int8
+        )
 
     def explain(self, m: int, dtype: Any = torch.bfloat16) -> choice.Choice:
         """Which plan this layer gets for `m` tokens, and why."""
         cache = caches.load_once(os.fspath(self.cache)) if self.cache else None
         with torch.cuda.device(self._buffers["weight"].get_device()):
             shape = m, self.in_features, self.joined_features or self.out_features
-            return explaining.explain(*shape, out_dtype=dtype, constant_weights=True, cache=cache)
+            return explaining.explain(*shape, out_dtype=dtype, cache=cache, **self._problem)
+
+    @property
+    def _problem(self) -> dict[str, Any]:
+        """What `lttune.tune` and `explain` must be told besides the sizes."""
+        return {"op": "gemm_dequant", "constant_weights": True}
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -137,10 +146,10 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
 
     def _set_weight(self, weight: Tensor) -> None:
         held, shape = self._buffers, [self.out_features, self.in_features]
-        if weight.is_floating_point() and list(weight.shape) == shape:
-            weight, held["weight_scale"] = terms.quantized(weight, self.rotate)
-        if weight.dtype != torch.int8 or list(weight.shape) != shape:
-            raise ArgumentError(f"weight must be {shape}, of int8 or floats")
+        if terms.is_wide(weight) and list(weight.shape) == shape:
+            weight, held["weight_scale"] = terms.quantized(weight, self.rotate, self.weight_dtype)
+        if weight.dtype != self.weight_dtype or list(weight.shape) != shape:
+            raise ArgumentError(f"weight must be {shape}, of {self.scheme.dtype} or floats")
         held["weight"] = padded(weight.detach())
         if held["w_sums"] is not None:
             held["w_sums"] = terms.row_sums(weight)
@@ -152,15 +161,10 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`model.half()` and its like move the scales and bias, but never round them."""
-
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
         if self.replaces:
             sample = self._buffers["weight"].new_empty(0, dtype=self.replaces.dtype)
             self.replaces = self.replaces._replace(dtype=fn(sample).dtype)
-        super()._apply(keeping_dtype, recurse)
+        super()._apply(terms.keeping_dtype(fn), recurse)
         self._pad()
         return self
 
@@ -170,11 +174,7 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
         self._pad()
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if callers.is_saving_pretrained():
-            raise ArgumentError(
-                f"{prefix}weight is int8, and from_pretrained would misread it; "
-                "call lttune.torch.save(model, folder)"
-            )
+        callers.refuse_save_pretrained(f"{prefix}weight")
         super()._save_to_state_dict(state, prefix, keep_vars)
         if keep_vars:  # Tracers ask for the very tensors that `forward` reads.
             return
@@ -198,8 +198,22 @@ class Int8Linear(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             held["w_sums"].copy_(terms.row_sums(held["weight"]))
 
 
-def layers_of(model: nn.Module) -> dict[str, Int8Linear]:
-    found = {name: each for name, each in model.named_modules() if isinstance(each, Int8Linear)}
+class Fp8Linear(Int8Linear):
+    """The same layer with e4m3 weights and activations, for checkpoints that have those."""
+
+    weight_dtype = torch.float8_e4m3fn
+
+    @property
+    def _problem(self) -> dict[str, Any]:
+        form = {"dtype": "fp8", "scales": "row", "bias": self._buffers["bias"] is not None}
+        return form | {"op": "gemm", "constant_weights": True}
+
+
+Layer = Int8Linear | Int8Experts
+
+
+def layers_of(model: nn.Module) -> dict[str, Layer]:
+    found = {name: each for name, each in model.named_modules() if isinstance(each, Layer)}
     if not found:
         raise ArgumentError("model has no Int8Linear layer; call lttune.torch.convert first")
     return found
@@ -207,5 +221,5 @@ def layers_of(model: nn.Module) -> dict[str, Int8Linear]:
 
 def use_cache(model: nn.Module, path: FilePath | None) -> None:
     for module in model.modules():
-        if path and isinstance(module, Int8Linear):
+        if path and isinstance(module, Layer):
             module.cache = str(cache_path(path).absolute())

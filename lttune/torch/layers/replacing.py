@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lttune.errors import ArgumentError
-from lttune.torch.layers.int8 import Int8Linear
+from lttune.torch.layers import terms
+from lttune.torch.layers.int8 import Int8Linear, Layer
 from lttune.torch.layers.owners import Replaced
 
 # All that the `forward` of a subclass may mention, and the only methods that it may define.
@@ -46,7 +47,7 @@ def is_replaceable(module: nn.Module) -> bool:
     weight, is_dispatched = module.weight, hasattr(module, "_hf_hook")
     if type(weight) not in (Tensor, nn.Parameter):  # Lazy, sharded, or another library's.
         return False
-    if not weight.is_floating_point() or weight.element_size() == 1:
+    if not terms.is_wide(weight):
         return False
     if weight.is_meta if is_dispatched else "forward" in vars(module):  # Offloaded, or patched.
         return False
@@ -97,26 +98,27 @@ def _acts_as_linear(module: nn.Linear) -> bool:
 def _float_dtype(model: nn.Module, name: str) -> torch.dtype:
     """That of the layer's weight or, if a checkpoint made that int8, the one it would have had."""
     linear = model.get_submodule(name)
-    if linear.weight.is_floating_point():
+    if terms.is_wide(linear.weight):
         return linear.weight.dtype
     dtype = getattr(getattr(model, "config", None), "dtype", None) or linear.weight_scale.dtype
     overflows = set(name.split(".")) & set(getattr(model, "_keep_in_fp32_modules", None) or ())
     return torch.float32 if overflows and dtype == torch.float16 else dtype
 
 
-def replace(model: nn.Module, names: list[str], make: Callable[[nn.Module], Int8Linear]) -> None:
+def replace(model: nn.Module, names: list[str], make: Callable[[nn.Module], Layer]) -> None:
     """Put `make(layer)` under each name of one layer, with what else its model hung on it."""
     old = model.get_submodule(names[0])
     try:
         layer = make(old)
     except ArgumentError as error:
         raise ArgumentError(f"{names[0]}: {error}") from None
-    layer.replaces = Replaced(names[0], _float_dtype(model, names[0]), is_conv1d(old))
+    if isinstance(layer, Int8Linear):
+        layer.replaces = Replaced(names[0], _float_dtype(model, names[0]), is_conv1d(old))
     layer.train(old.training)
     for name, value in vars(old).items():
         is_setting = isinstance(value, int | float | str) and not hasattr(layer, name)
         # The hooks of a pruned or normalised layer compute its weight, which is now final.
-        is_hooks = name in _HOOKS and "weight" in old._parameters
+        is_hooks = name in _HOOKS and ("weight" in old._parameters or not hasattr(old, "weight"))
         if is_hooks or (is_setting and not name.startswith(("_", "quantization"))):
             setattr(layer, name, value)
     if hasattr(old, "_hf_hook"):  # It brings the input to this layer's GPU.

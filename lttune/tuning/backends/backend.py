@@ -11,6 +11,8 @@ from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem
 from lttune.core.space import Space
 
+_LONG_LAUNCH_MS = 0.3
+
 
 class Stage(StrEnum):
     SCREEN = "screen"  # A short burst for each of many plans.
@@ -27,7 +29,8 @@ class Launches:
     @classmethod
     def lasting(cls, burst_ms: float, launch_ms: float, most: int) -> "Launches":
         """A first launch fetches its code and activations, which only a short kernel notices."""
-        return cls(max(1, min(most, round(burst_ms / launch_ms))), int(launch_ms < 2 * burst_ms))
+        is_short = launch_ms < min(2 * burst_ms, _LONG_LAUNCH_MS)
+        return cls(max(1, min(most, round(burst_ms / launch_ms))), int(is_short))
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ of families, transformers, or the safetensors headers. Then all are filtered, sp
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from lttune.core.problem import checked_size
 from lttune.errors import ArgumentError, CacheWarning, FileError, SetupError
 from lttune.workloads.models import names
 from lttune.workloads.models.building import BuildError, built_model
-from lttune.workloads.models.config import MissingFieldError
+from lttune.workloads.models.config import MissingFieldError, Routing, routing_of
 from lttune.workloads.models.families import is_covered, is_family
 from lttune.workloads.models.family_layers import family_model
 from lttune.workloads.models.headers import header_model
@@ -21,16 +21,26 @@ from lttune.workloads.models.ignoring import SECTIONS, Ignored
 from lttune.workloads.models.layer import Layer, Model, check_tp
 from lttune.workloads.models.sources import Source, locate, preset_names
 
-__all__ = ["model_layers", "preset_names"]
+__all__ = ["model_gemms", "model_layers", "preset_names"]
 
 _NO_TOWERS = ("text_config", "generation_config", *SECTIONS)
 _MAX_NAMED_WEIGHTS = 5
 
 
+class Gemms(NamedTuple):
+    layers: list[tuple[int, int]]  # The K and N of each kind of layer.
+    routed: list[tuple[int, int]]  # Those of them that are routed experts.
+    routing: Routing | None  # If the config says.
+
+
 def model_layers(
     name: str, tp: int = 1, lm_head: bool = False, separate: bool = False
 ) -> list[tuple[int, int]]:
-    """(K, N) of each kind of layer, on one of `tp` GPUs.
+    return model_gemms(name, tp, lm_head, separate).layers
+
+
+def model_gemms(name: str, tp: int, lm_head: bool, separate: bool) -> Gemms:
+    """What one of `tp` GPUs multiplies.
 
     `name` is a preset, a Hugging Face config.json, a model's folder or its name on the hub.
     """
@@ -44,7 +54,9 @@ def model_layers(
     shares = (layer.share(tp) for layer in _wanted(name, model, ignored, lm_head))
     layers = names.joined(shares, separate=separate)
     kinds = {(names.kind(layer.name), layer.k, layer.n): layer for layer in layers}
-    return [_checked_sizes(layer, source) for layer in kinds.values()]
+    sizes = {layer: _checked_sizes(layer, source) for layer in kinds.values()}
+    routed = [own for layer, own in sizes.items() if names.is_routed(layer.name)]
+    return Gemms(list(sizes.values()), routed, routing_of(source.fields))
 
 
 def _read(source: Source, lm_head: bool) -> Model:

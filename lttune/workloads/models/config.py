@@ -3,10 +3,39 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lttune.core.problem import MAX_SIZE
 from lttune.workloads.models.layer import MAX_COUNT
+
+# What configs call the count of routed experts, and of those that a token goes through.
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_CHOICE_COUNTS = (
+    "num_experts_per_tok",
+    "experts_per_token",
+    "top_k_experts",
+    "moe_top_k",
+    "moe_topk",
+    "moe_k",
+)
+
+
+class Routing(NamedTuple):
+    experts: int
+    top_k: int
+
+
+def routing_of(fields: Mapping[str, Any]) -> Routing | None:
+    """From the config's own fields, or else from those of one of its parts."""
+    for part in fields, *(value for value in fields.values() if isinstance(value, dict)):
+        counts = (
+            [part[key] for key in keys if type(part.get(key)) is int]
+            for keys in (_EXPERT_COUNTS, _CHOICE_COUNTS)
+        )
+        match tuple(counts):
+            case [experts, *_], [top_k, *_] if 1 <= top_k <= experts <= MAX_COUNT:
+                return Routing(experts, top_k)
+    return None
 
 
 class MissingFieldError(ValueError):

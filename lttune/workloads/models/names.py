@@ -53,6 +53,10 @@ def is_expert_stack(name: str, shape: Sequence[int], class_name: str = "") -> bo
     return is_expert and len(shape) == 3 and may_be_multiplied(name, shape)
 
 
+def is_routed(name: str) -> bool:
+    return "experts" in name.split(".")
+
+
 def is_head(name: str) -> bool:
     return _HEAD.search(name) is not None
 

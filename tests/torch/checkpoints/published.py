@@ -10,7 +10,6 @@ from tests.torch.models import tiny
 pytest.importorskip("compressed_tensors")
 from compressed_tensors import ModelCompressor, quantization
 
-INT8 = {"num_bits": 8, "type": "int"}
 ACTIVATIONS = {
     "dynamic": {"dynamic": True, "strategy": "token"},
     "asymmetric": {"dynamic": True, "strategy": "token", "symmetric": False},
@@ -21,9 +20,10 @@ ACTIVATIONS = {
 IGNORE = ["lm_head", r"re:.*\.1\.mlp\.down_proj"]
 
 
-def publish(folder, scheme="dynamic", weights=None, dtype=torch.float32, **saving):
-    model, weights = tiny("Qwen2ForCausalLM").to(dtype), INT8 | (weights or {"strategy": "channel"})
-    group = {"weights": weights, "input_activations": INT8 | ACTIVATIONS[scheme]}
+def publish(folder, scheme="dynamic", weights=None, dtype=torch.float32, kind="int", **saving):
+    bits = {"num_bits": 8, "type": kind}
+    model, weights = tiny("Qwen2ForCausalLM").to(dtype), bits | (weights or {"strategy": "channel"})
+    group = {"weights": weights, "input_activations": bits | ACTIVATIONS[scheme]}
     config = quantization.QuantizationConfig(
         config_groups={"group_0": {"targets": ["Linear"]} | group}, ignore=IGNORE
     )

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lttune
 from lttune.torch import convert, load
-from lttune.torch.fusion.joining import joins
+from lttune.torch.fusion.owning import joins
 from tests.torch.checkpoints.published import ACTIVATIONS, edit, publish
 from tests.torch.models import error, int8_names, logits, tiny, transformers
 
@@ -124,7 +124,7 @@ def test_an_early_writers_file_loads(tmp_path):
         (f"{GROUP}.format", "pack-quantized", "format='pack-quantized'"),
         (f"{GROUP}.input_activations", None, "W8A16"),
         (f"{GROUP}.output_activations", {"num_bits": 8}, "output_activations"),
-        (f"{GROUP}.weights.type", "float", "weights with type='float'"),
+        (f"{GROUP}.weights.type", "float", "activations with type='int'"),
         (f"{GROUP}.weights.symmetric", False, "weights with symmetric=False"),
         (f"{GROUP}.weights.group_size", 128, "weights with group_size=128"),
         (f"{GROUP}.input_activations.num_bits", 4, "activations with num_bits=4"),

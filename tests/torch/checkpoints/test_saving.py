@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 
@@ -6,12 +7,13 @@ import torch
 
 import lttune
 from lttune.torch import convert, load, save
-from tests.torch.checkpoints.published import publish
+from tests.torch.checkpoints.published import edit, publish
 from tests.torch.models import FAMILIES, SCHEMES, error, int8_names, logits, tiny, with_scheme
 
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.filterwarnings("ignore:only", "ignore:the model reads")
 OURS_ONLY = "GPT2LMHeadModel", "Llama4ForCausalLM"
+MIXTURES = "MixtralForCausalLM", "Qwen3MoeForCausalLM"
 
 
 def assert_reads_back(model, folder):
@@ -23,7 +25,7 @@ def described(folder):
     return json.loads((folder / "config.json").read_bytes())["quantization_config"]
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES} - {*OURS_ONLY, "MixtralForCausalLM"}))
+@pytest.mark.parametrize("family", sorted({*FAMILIES} - {*OURS_ONLY, *MIXTURES}))
 def test_a_family_reads_back_here_and_in_transformers(tmp_path, family):
     model = convert(tiny(family))
     save(model, tmp_path)
@@ -66,7 +68,7 @@ def test_others_refuse_what_the_format_cannot_say(tmp_path, family, rotate):
 def test_float_experts_and_routers_are_ignored_under_the_names_that_vllm_asks_for(tmp_path):
     from compressed_tensors.utils import match_name
 
-    model = convert(tiny("MixtralForCausalLM"))
+    model = convert(tiny("MixtralForCausalLM"), skip=["experts"])
     save(model, tmp_path)
     assert torch.equal(logits(load(tmp_path)), logits(model))
     block, ignore = "model.layers.1.block_sparse_moe", described(tmp_path)["ignore"]
@@ -76,20 +78,81 @@ def test_float_experts_and_routers_are_ignored_under_the_names_that_vllm_asks_fo
 
 
 def test_transformers_reads_float_experts_in_its_own_layout(tmp_path):
-    model = convert(tiny("MixtralForCausalLM"))
+    model = convert(tiny("MixtralForCausalLM"), skip=["experts"])
     save(model, tmp_path, save_original_format=False)
     assert_reads_back(model, tmp_path)
 
 
-def test_int8_experts_are_refused_and_not_taken_for_floats(tmp_path):
+@pytest.mark.parametrize("rows", [slice(None), slice(1)], ids=["by channel", "by tensor"])
+def test_int8_experts_lie_apart_as_published_ones_do(tmp_path, rows):
+    model, path = convert(tiny("MixtralForCausalLM")), tmp_path / "model.safetensors"
+    save(model, tmp_path)
+    tensors, key = (
+        safetensors.load(path.read_bytes()),
+        "model.layers.1.block_sparse_moe.experts.2.w3",
+    )
+    assert (tensors[f"{key}.weight"].dtype, tensors[f"{key}.weight"].shape) == (
+        torch.int8,
+        (88, 64),
+    )
+    scale = tensors[f"{key}.weight_scale"][rows].expand(88, 1)
+    safetensors.save_file(
+        {
+            k: t[rows] if ".w" in k and k.endswith("scale") and "experts" in k else t
+            for k, t in tensors.items()
+        },
+        path,
+    )
+    assert torch.equal(load(tmp_path).model.layers[1].mlp.experts.gate_up_proj_scale[2, 88:], scale)
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_int8_experts_read_back_and_transformers_does_not_misread_them(tmp_path, family):
+    save(model := convert(tiny(family)), tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+    with contextlib.suppress(RuntimeError):  # Not every release can read them.
+        assert_reads_back(model, tmp_path)
+
+
+def test_a_loaded_mixture_is_saved_again(tmp_path):
+    model = convert(tiny("Qwen3MoeForCausalLM"), skip=["0.mlp.experts"])
+    save(model, tmp_path / "first")
+    save(load(tmp_path / "first"), tmp_path / "second")
+    assert torch.equal(logits(load(tmp_path / "second")), logits(model))
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_stacked_or_rotated_int8_experts_are_for_lttune_alone(tmp_path, rotate):
+    model = convert(tiny("MixtralForCausalLM"), rotate=rotate)
+    save(model, tmp_path, save_original_format=rotate)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+    with pytest.raises(ValueError, match="lttune-int"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_experts_that_are_not_as_described_are_refused(tmp_path):
     save(convert(tiny("MixtralForCausalLM")), tmp_path)
-    tensors = safetensors.load((tmp_path / "model.safetensors").read_bytes())
-    for key in [key for key in tensors if ".experts." in key]:
-        tensors[key] = (1000 * tensors[key]).to(torch.int8)
-        tensors[f"{key}_scale"] = torch.full((len(tensors[key]), 1), 0.001)
-    safetensors.save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(lttune.Error, match="experts"):
+    inputs = "quantization_config.config_groups.group_0.input_activations"
+    edit(tmp_path, f"{inputs}.symmetric", False)
+    with pytest.raises(lttune.Error, match="experts must be int8, with a symmetric"):
         load(tmp_path)
+    edit(tmp_path, f"{inputs}.symmetric", True)
+    edit(tmp_path, "quantization_config.ignore", ["lm_head", "re:.*experts"])
+    with pytest.raises(lttune.Error, match=r"experts.* is the scale of no"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["dynamic", "static"])
+def test_an_fp8_checkpoint_is_loaded_converted_and_saved(tmp_path, scheme):
+    folder = publish(tmp_path / "published", scheme, kind="float")
+    model = load(folder, fuse=True)
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
+    simulated = type(model).from_pretrained(folder)
+    assert error(logits(model), logits(simulated)) < 0.03
+    assert error(logits(convert(simulated)), logits(model)) < 1e-3
+    save(model, tmp_path / "saved")
+    assert error(logits(load(tmp_path / "saved")), logits(model)) < 1e-3
+    assert error(logits(type(model).from_pretrained(tmp_path / "saved")), logits(model)) < 0.03
 
 
 def test_a_head_that_was_tied_is_saved_apart_or_refused(tmp_path):

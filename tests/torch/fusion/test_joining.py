@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from lttune.torch import convert, plain
-from lttune.torch.fusion.joining import joins
+from lttune.torch.fusion.owning import joins
 from tests.torch.models import FAMILIES, SCHEMES, logits, tiny, transformers, with_scheme
 
 # qkv, o, gate-up and down, in each of two blocks.
 JOINED = 2 * [(64, 128), (64, 64), (64, 176), (88, 64)]
 JOINS = {"Bart": 3, "Bert": 2, "DistilBert": 6, "Gemma2": 4, "GPTJ": 2, "Llama": 4, "Mixtral": 2}
-JOINS |= {"Llama4": 4, "OPT": 2, "Qwen2": 4, "Qwen3": 4, "T5": 5}
+JOINS |= {"Llama4": 4, "OPT": 2, "Qwen2": 4, "Qwen3": 4, "Qwen3Moe": 2, "T5": 5}
 
 
 @pytest.mark.filterwarnings("ignore")

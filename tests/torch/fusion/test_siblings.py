@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lttune.torch import convert
-from lttune.torch.fusion.joining import joins
+from lttune.torch.fusion.owning import joins
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse=True found no")
 

@@ -3,7 +3,7 @@
 import pytest
 
 import lttune
-from lttune.runtime import quantizing
+from lttune.runtime.linear import linear as run_linear
 
 
 @pytest.fixture
@@ -11,8 +11,11 @@ def linear(dry, torch, int8):
     def run(x, n=96, bias=None, scale=None, zero_point=None, w_sums=None, per_tensor=False):
         dry.launches.clear()
         k = x.shape[-1]
-        w, terms = int8(n, k + -k % 16)[:, :k], (scale, zero_point, w_sums, per_tensor, False)
-        return quantizing.linear(dry.kind, (x, w, torch.ones(n), bias, "", *terms))
+        w, terms = (
+            int8(n, k + -k % 16)[:, :k],
+            (scale, zero_point, w_sums, None, per_tensor, False, "", 0.0),
+        )
+        return run_linear(dry.kind, (x, w, torch.ones(n), bias, "", *terms))
 
     return run
 

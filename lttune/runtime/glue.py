@@ -1,0 +1,162 @@
+"""The small kernels between the GEMMs. Each starts while the kernel before it ends, and lets a
+GEMM with `constant_weights` fetch those meanwhile.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from lttune.cuda import driver
+from lttune.cuda.arrays import ArrayKind, dense_strides, describe
+from lttune.cuda.driver import Gpu
+from lttune.errors import ArgumentError
+from lttune.kernels import quantize as quantize_kernel
+from lttune.kernels import sum_choices as sum_kernel
+from lttune.ops.arguments import Arguments, number_bits
+from lttune.ops.glue import quantize_call, sum_call
+
+
+class Glue(NamedTuple):
+    # The shape and the dtype of each, or None for one that this call lacks.
+    outputs: Sequence[tuple[tuple[int, ...], str] | None]
+    # It takes a stream, and the addresses of the inputs and the outputs. None if there is no work.
+    launch: Callable[[int, tuple[int, ...]], None] | None
+
+
+@lru_cache(maxsize=2**14)
+def _prepare(
+    bind: Callable[..., Glue], names: Any, kind: ArrayKind, *described: Any
+) -> tuple[Any, ...]:
+    layouts, alignments, options = described
+    given = Arguments(kind, names(*layouts), names(*alignments))
+    if given.device < 0:
+        raise ArgumentError(f"{names._fields[0]} must be on a GPU")
+    outputs, launch = bind(gpu := driver.get_gpu(given.device), given, *options)
+    allocations = [o and (o[0], dense_strides(o[0]), kind.dtype(o[1])) for o in outputs]
+    return gpu, given.numbers, allocations, launch
+
+
+def run_glue(bind: Callable[..., Glue], given: Any, *options: Hashable) -> list[Any]:
+    """`given` is a named tuple of the inputs, and `bind` gets their GPU, Arguments and options."""
+    kind, layouts, alignments, at = describe(given)
+    prepared = _prepare(bind, given.__class__, kind, layouts, alignments, options)
+    gpu, numbers, allocations, launch = prepared
+    if not kind.is_current(gpu.index):
+        with kind.made_current(gpu):
+            return run_glue(bind, given, *options)
+    for place, name in numbers:
+        at[place] = number_bits(name, given[place])
+    outputs, empty, address = [], kind.empty, kind.address
+    for allocation in allocations:
+        outputs.append(array := allocation and empty(*allocation))
+        at.append(address(array) if allocation else 0)
+    if launch:
+        launch(kind.stream(gpu.index), tuple(at))
+    return outputs
+
+
+class _Floats(NamedTuple):
+    x: Any
+    x_scale: Any
+    x_zero_point: Any
+    norm_weight: Any
+    residual: Any
+
+
+def _quantizing(gpu: Gpu, given: Arguments, *options: Any) -> Glue:
+    call = quantize_call(given, *options)
+    outputs = (
+        ((call.m, call.values_stride), call.scheme.dtype),
+        ((call.m,), "float32"),
+        ((call.m,), "int32") if call.scheme.asymmetric else None,
+        ((call.m, call.k), call.dtype) if given.has("residual") else None,
+        ((quantize_kernel.RANGES_BYTES,), "int8") if call.scheme.per_tensor else None,
+    )
+    return Glue(outputs, quantize_kernel.bind(gpu, call) if call.m else None)
+
+
+def _quantized(given: _Floats, pad: bool, *options: Hashable) -> tuple[Any, ...]:
+    values, scales, zero_points, sums, _ = run_glue(_quantizing, given, pad, *options)
+    results = values[:, : given.x.shape[1]] if pad else values, scales
+    return results + (zero_points,) * (zero_points is not None) + (sums,) * (sums is not None)
+
+
+def quantize(
+    x: Any,
+    *,
+    x_scale: Any = None,
+    x_zero_point: Any = None,
+    asymmetric: bool = False,
+    per_tensor: bool = False,
+    rotate: bool = False,
+    pad: bool = False,
+    dtype: Any = "int8",
+    constant_weights: bool = False,
+) -> tuple[Any, ...]:
+    """Return int8 values [M, K] and float32 scales [M], for `gemm_dequant`'s x and x_scale.
+
+    x is float16, bfloat16 or float32 [M, K]. A row's scale is its largest magnitude over 127, and
+    its values are x / scale rounded to the nearest, ties to even. An all-zero row gives zeros and
+    the scale 0. A row with NaN or infinity gives zeros and the scale NaN, so that its row of a
+    product is NaN. The `dtype` "fp8" gives values for `gemm` instead, with 448 for 127.
+
+    `asymmetric` spreads a row's range over -128 to 127, and returns int32 zero points [M] third.
+    `per_tensor` finds one range for all rows. `x_scale`, and `x_zero_point` if asymmetric, are
+    static values to use instead; what lies beyond their range saturates. `rotate` first applies a
+    Hadamard transform to each block of 64 inputs, which w must have had too. With `pad`, the
+    values are a view whose rows start on 16 bytes, which spares the GEMM a copy where K is odd.
+
+    A GEMM with `constant_weights` that follows starts to fetch them once all work before this call
+    has ended. With `constant_weights` here too, it does not wait for that.
+    """
+    flags = bool(pad), bool(per_tensor), bool(asymmetric or x_zero_point is not None), bool(rotate)
+    return _quantized(
+        _Floats(x, x_scale, x_zero_point, None, None), *flags, dtype, None, bool(constant_weights)
+    )
+
+
+def norm_quantize(
+    x: Any,
+    norm_weight: Any,
+    eps: float = 1e-6,
+    *,
+    residual: Any = None,
+    asymmetric: bool = False,
+    rotate: bool = False,
+    pad: bool = False,
+    dtype: Any = "int8",
+    constant_weights: bool = False,
+) -> tuple[Any, ...]:
+    """As `quantize` of the RMSNorm, h / sqrt(mean(h * h) + eps) * norm_weight, in one kernel.
+
+    h is x or, with a `residual` like x, their sum in x's dtype, which is then returned last.
+    `norm_weight` is [K] of that dtype. The values are those of h * norm_weight in float32, and
+    their scale is divided by the square root, so the norm itself is never rounded to 16 bits.
+    """
+    if not isinstance(eps, int | float):
+        raise ArgumentError(f"eps must be a number, not {eps!r}")
+    flags = bool(pad), False, bool(asymmetric), bool(rotate)
+    return _quantized(
+        _Floats(x, None, None, norm_weight, residual), *flags, dtype, eps, bool(constant_weights)
+    )
+
+
+class _Choices(NamedTuple):
+    x: Any
+    weights: Any
+
+
+def _summing(gpu: Gpu, given: Arguments) -> Glue:
+    call = sum_call(given)
+    launch = sum_kernel.bind(gpu, call) if call.tokens and call.n else None
+    return Glue([((call.tokens, call.n), call.dtype)], launch)
+
+
+def sum_choices(x: Any, weights: Any) -> Any:
+    """Return [tokens, N]: the sum over i of x[token * top_k + i] * weights[token, i].
+
+    x is what `gather_gemm_scatter` returns for experts, and `weights` is [tokens, top_k]. Both are
+    float16, bfloat16 or float32. The sum runs in the order of i, each step rounded to float32, and
+    is cast to x's dtype. So it is the same on every run.
+    """
+    return run_glue(_summing, _Choices(x, weights))[0]
