@@ -19,7 +19,7 @@ TOKENS = 1, 16, 128, 512, 2048, 8192
 # The expert of rank r is favoured by r to the minus this.
 SKEWS = {"even": 0, "skewed": 1}
 # One token reads 25 MB of a copy, so that these add up to over three times an H100's L2.
-COPIES = 8
+COPIES, ROUNDS = 8, 9
 
 
 def routing(tokens, count, top_k, skew):
@@ -34,11 +34,10 @@ def race(experts, weights, w_scale, cache):
     ours = partial(lttune.gather_gemm_scatter, x, rules=experts, w_scale=w_scale, x_scale=x_scale)
     y = x.new_empty((experts.numel(), n), dtype=torch.bfloat16)
     peers = {c: grouped_peer.side(c, x, experts, w_scale, x_scale, y) for c in grouped_peer.CONFIGS}
-    trial = harness.race(peers, weights, rounds=3)
     sides = {
         "lttune": partial(ours, out=y, cache=cache),
         "untuned": partial(ours, out=y),
-        "triton": peers[min(trial, key=trial.get)],
+        "triton": harness.fastest(peers, weights),
     }
     expected = ours(weights[0])
     for name, side in sides.items():
@@ -46,7 +45,10 @@ def race(experts, weights, w_scale, cache):
         side(weights[0])
         if not torch.equal(y, expected):
             raise SystemExit(f"{name} gives another result on {tokens} tokens")
-    return harness.race(sides, weights)
+    size_bytes = len(experts.unique()) * n * k + x.numel() + 2 * y.numel()
+    return harness.race(sides, weights, ROUNDS) | {
+        "floor": harness.floor_us(size_bytes, 2 * y.numel() * k)
+    }
 
 
 def main():
@@ -65,10 +67,10 @@ def main():
                 harness.print_row(shape, results[name][shape], with_header=tokens == TOKENS[0])
     for name, times in results.items():
         print(f"{name} routing")
-        for peer in ("triton", "untuned"):
+        for peer in ("triton", "untuned", "floor"):
             harness.print_speedup(times, "lttune", peer)
 
 
 if __name__ == "__main__":
-    with torch.cuda.stream(torch.cuda.ExternalStream(harness.stream().ptr)):
+    with harness.torch_on_stream():
         main()

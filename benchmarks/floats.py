@@ -79,7 +79,7 @@ def race_problem(problem, cache):
 def run_form(name, trials):
     # Start-up is loading the library's kernels and ours, so one other shape goes first.
     cache = lttune.tune([(1, 512, 512), *harness.model_shapes()], trials=trials, **FORMS[name])
-    entries = sorted(cache, key=lambda entry: entry.tuned_at)
+    entries = sorted((e for e in cache if e.role == "best"), key=lambda entry: entry.tuned_at)
     ends = [datetime.fromisoformat(entry.tuned_at).timestamp() for entry in entries]
     seconds = [end - start for start, end in itertools.pairwise(ends)]
 
@@ -103,7 +103,7 @@ def main():
     parser.add_argument("--trials", help="record the tuner's timings")
     arguments = parser.parse_args()
     print(harness.machine())
-    with torch.cuda.stream(torch.cuda.ExternalStream(harness.stream().ptr)):
+    with harness.torch_on_stream():
         for name in arguments.forms or FORMS:
             run_form(name, arguments.trials)
 

@@ -4,7 +4,8 @@ python -m benchmarks.fused [--set reference|qwen|between]... [--csv FILE]
 
 Each shape is one race of all sides, in two settings. The sides named `spaced_*` have an ordinary
 kernel, which writes x_scale, before each GEMM; its time counts on every side, and lttune has its
-default arguments. The others run back to back, lttune with constant_weights=True.
+default arguments. The others run back to back, lttune with constant_weights=True. vLLM's own kernel
+is a side if vLLM is installed.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from pathlib import Path
 import cupy
 
 import lttune
-from benchmarks import harness, native
+from benchmarks import harness, native, torch_peers, vllm_peers
 
 SETS = {
     "reference": harness.model_shapes(),
@@ -39,25 +40,12 @@ def cutlass_side(o, dependent_launch):
     return side
 
 
-def check_agreement(o, sides):
-    """CUTLASS applies the scales in the other order, so it may be one bfloat16 step away."""
-    expected = None
-    for name, side in sides.items():
-        bits = o.y.view(cupy.int16)
-        bits.fill(-1)
-        cupy.cuda.Device().synchronize()
-        with harness.stream():
-            side(o.weights[0])
-        cupy.cuda.Device().synchronize()
-        expected = bits.copy() if expected is None else expected
-        if int(abs(bits - expected).max()) > 1:
-            raise SystemExit(f"{name} disagrees with lttune on {(o.m, o.k, o.n)}")
-
-
 def race_shape(shape, caches, all_peers):
     o = harness.Operands(*shape)
     ours = partial(lttune.gemm_dequant, o.x, w_scale=o.w_scale, x_scale=o.x_scale, out=o.y)
     cutlass = {"cutlass": cutlass_side(o, False), "cutlass_dependent": cutlass_side(o, True)}
+    if vllm_peers.IS_INSTALLED:
+        cutlass["vllm"] = torch_peers.vllm_side(o)
 
     def spaced(side, w):
         _rewrite(o.x_scale)
@@ -65,15 +53,14 @@ def race_shape(shape, caches, all_peers):
 
     by_default = {"lttune": partial(ours, cache=caches["default"]), "untuned": ours, **cutlass}
     sides = {f"spaced_{name}": partial(spaced, side) for name, side in by_default.items()}
-    sides |= {"lttune": partial(ours, constant_weights=True, cache=caches["constant"]), **cutlass}
+    ours = partial(ours, constant_weights=True)
+    sides |= {"lttune": partial(ours, cache=caches["constant"]), "untuned": ours, **cutlass}
     if all_peers:
-        from benchmarks import torch_peers
-
         sides |= torch_peers.sides(o)
-    check_agreement(o, sides)
+    o.check_agreement(sides)
     if all_peers:
         sides["bare_cublaslt"] = partial(lttune.gemm, o.x, out=o.sums, cache=caches["gemm"])
-    return harness.race(sides, o.weights)
+    return harness.race(sides, o.weights) | {"floor": o.floor_us}
 
 
 def run_set(name, all_peers):
@@ -81,10 +68,8 @@ def run_set(name, all_peers):
     tune = partial(lttune.tune, BETWEEN_TUNED if name == "between" else shapes, op="gemm_dequant")
     caches = {"default": tune(), "constant": tune(constant_weights=True)}
     if all_peers:
-        from benchmarks import torch_peers
-
         torch_peers.compile_configs()
-        caches["gemm"] = harness.exhaustive_cache(shapes)
+        caches["gemm"] = lttune.tune(shapes, op="gemm")
 
     print(f"\n{name}, in microseconds")
     results = {}

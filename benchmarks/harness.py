@@ -8,14 +8,13 @@ turns in a shuffled order. A side's time is its median between two CUDA events.
 import math
 import random
 import statistics
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 
 import cupy
 import ml_dtypes
 import numpy
 
-import lttune
 from lttune.core.call import Call, addresses
 from lttune.core.problem import Problem
 from lttune.cuda import driver
@@ -42,20 +41,27 @@ def model_shapes(model="llama-3.1-8b", ms=REFERENCE_MS):
     return [(m, k, n) for m in ms for k, n in model_layers(model)]
 
 
+def floor_us(size_bytes, operations):
+    """An H100's yardstick: 3.0 TB/s, and 1,600 trillion 8-bit operations a second."""
+    return max(size_bytes / 3e6, operations / 1.6e9)
+
+
 def machine():
     return f"{driver.current_gpu().name}, cuBLASLt {cublaslt.version()}"
-
-
-def exhaustive_cache(shapes, force=False):
-    """cuBLASLt's best plans. The search takes a while, so the benchmarks share its result."""
-    path = Path(__file__).parents[1] / "build" / "exhaustive.csv"
-    path.parent.mkdir(exist_ok=True)
-    return lttune.tune(shapes, op="gemm", exhaustive=True, path=path, force=force)
 
 
 @cache
 def stream():
     return cupy.cuda.Stream(non_blocking=True)
+
+
+@contextmanager
+def torch_on_stream():
+    """Puts PyTorch's work, and CuPy's, on the stream that races capture."""
+    import torch
+
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream().ptr)), stream():
+        yield
 
 
 def random_int8(*shape):
@@ -73,6 +79,24 @@ class Operands:
         self.y = cupy.empty((m, n), ml_dtypes.bfloat16)
         self.workspace = cupy.empty(WORKSPACE_BYTES, cupy.uint8)
         self.matmul = Matmul(driver.current_gpu(), Call.dense(Problem(m, k, n)))
+
+    @property
+    def floor_us(self):
+        m, k, n = self.m, self.k, self.n
+        return floor_us(m * k + k * n + 2 * m * n, 2 * m * k * n)
+
+    def check_agreement(self, sides):
+        """CUTLASS applies the scales in the other order, so it may be one bfloat16 step away."""
+        expected, bits = None, self.y.view(cupy.int16)
+        for name, side in sides.items():
+            bits.fill(-1)
+            cupy.cuda.Device().synchronize()
+            with stream():
+                side(self.weights[0])
+            cupy.cuda.Device().synchronize()
+            expected = bits.copy() if expected is None else expected
+            if int(abs(bits - expected).max()) > 1:
+                raise SystemExit(f"{name} disagrees with lttune on {(self.m, self.k, self.n)}")
 
     def algo_side(self, algo=None):
         """A raw cuBLASLt algorithm; by default the heuristic's first, just as it returns it."""
@@ -124,6 +148,20 @@ def race_rounds(sides, weights, rounds):
 def race(sides, weights, rounds=_ROUNDS):
     times = race_rounds(sides, weights, rounds)
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def check_close(results, most_error):
+    """Each of these tensors against the first, by the norm of their difference."""
+    expected = next(iter(results.values())).float()
+    for name, found in results.items():
+        if not (error := float((found - expected).norm() / expected.norm())) <= most_error:
+            raise SystemExit(f"{name} is off by {error:.3g} on a result of {list(found.shape)}")
+
+
+def fastest(sides, weights):
+    """The one of a peer's configurations that wins a short race of its own."""
+    times = race(sides, weights, rounds=3)
+    return sides[min(times, key=times.get)]
 
 
 def print_row(shape, times, with_header=False):

@@ -1,6 +1,6 @@
 """Builds the C++ peers into build/ with nvcc. No GPU is needed: python -m benchmarks.native
 
-The CUTLASS peer needs `pip install nvidia-cutlass`, for its headers.
+The CUTLASS peers need `pip install nvidia-cutlass`, for their headers.
 """
 
 import ctypes
@@ -8,7 +8,7 @@ import hashlib
 import importlib.util
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from cuda import pathfinder
@@ -36,16 +36,22 @@ def _paddle_method():
     )
 
 
-def _cutlass(dependent_launch):
-    def flags():
-        spec = importlib.util.find_spec("cutlass_library")
-        if spec is None:
-            raise SystemExit("The CUTLASS peer needs its headers: pip install nvidia-cutlass")
-        headers = Path(spec.origin).parent / "source" / "include"
-        target = ["-gencode=arch=compute_90a,code=sm_90a", "--expt-relaxed-constexpr", "-w"]
-        return [*target, "-I", headers, *["-DCUTLASS_ENABLE_GDC_FOR_SM90"] * dependent_launch]
+def _cutlass_flags(*more):
+    spec = importlib.util.find_spec("cutlass_library")
+    if spec is None:
+        raise SystemExit("The CUTLASS peers need its headers: pip install nvidia-cutlass")
+    headers = Path(spec.origin).parent / "source" / "include"
+    target = "-gencode=arch=compute_90a,code=sm_90a"
+    return [target, "--expt-relaxed-constexpr", "-w", "-I", headers, *more]
 
+
+def _cutlass(dependent_launch):
+    flags = partial(_cutlass_flags, *["-DCUTLASS_ENABLE_GDC_FOR_SM90"] * dependent_launch)
     return _built("cutlass_peer", "_dependent" * dependent_launch, flags)
+
+
+def _cutlass_sm80():
+    return _built("cutlass_sm80_peer", "", _cutlass_flags)
 
 
 def paddle_search():
@@ -63,6 +69,14 @@ def cutlass_gemm_dequant(dependent_launch):
     return function
 
 
+@cache
+def cutlass_sm80():
+    function = ctypes.CDLL(_cutlass_sm80()).cutlass_sm80
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    function.argtypes = [number, *[pointer] * 3, ctypes.c_float, *[number] * 3, pointer]
+    return function
+
+
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        print(_paddle_method(), *pool.map(_cutlass, (False, True)), sep="\n")
+        print(_paddle_method(), _cutlass_sm80(), *pool.map(_cutlass, (False, True)), sep="\n")

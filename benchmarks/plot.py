@@ -22,7 +22,7 @@ PANELS = (
         {
             "cutlass": "CUTLASS",
             "cutlass_dependent": "CUTLASS, dependent launch",
-            "bare_cublaslt": "best cuBLASLt, no dequant",
+            "bare_cublaslt": "tuned cuBLASLt, no dequant",
             "triton": "tuned Triton",
         },
     ),

@@ -1,8 +1,12 @@
 """The default search against --exhaustive and cuBLASLt's heuristic, on the reference set.
 
-python -m benchmarks.search_quality
+python -m benchmarks.search_quality [CACHE]
+
+CACHE is a whole sweep of Llama-3.1-8B. Its picks are then judged instead, for both operations, at
+M between the reference set's, where the search spends least.
 """
 
+import sys
 import time
 from functools import partial
 
@@ -11,18 +15,15 @@ from benchmarks import harness
 
 # The worst of 40 shapes is judged to 2%, so each needs less noise than a geomean does.
 ROUNDS = 61
+BETWEEN_MS = 12, 96, 320, 896
 
 
 def main():
     print(harness.machine())
     shapes, caches = harness.model_shapes(), {}
-    searches = {
-        "adaptive": partial(lttune.tune, op="gemm"),
-        "exhaustive": partial(harness.exhaustive_cache, force=True),
-    }
-    for name, search in searches.items():
+    for name in "adaptive", "exhaustive":
         started = time.perf_counter()
-        caches[name] = search(shapes)
+        caches[name] = lttune.tune(shapes, op="gemm", exhaustive=name == "exhaustive")
         print(f"{name} search: {time.perf_counter() - started:.1f} s", flush=True)
 
     results = {}
@@ -40,5 +41,28 @@ def main():
         harness.print_speedup(results, "adaptive", peer)
 
 
+def judge(cache):
+    print(harness.machine())
+    shapes, results = harness.model_shapes(ms=BETWEEN_MS), {}
+    caches = {"adaptive": cache, "exhaustive": lttune.tune(shapes, exhaustive=True)}
+    for shape in shapes:
+        o = harness.Operands(*shape)
+        calls = {
+            "gemm": partial(lttune.gemm, o.x, out=o.sums),
+            "gemm_dequant": partial(
+                lttune.gemm_dequant, o.x, w_scale=o.w_scale, x_scale=o.x_scale, out=o.y
+            ),
+        }
+        sides = {
+            f"{name} {op}": partial(call, cache=rows)
+            for op, call in calls.items()
+            for name, rows in caches.items()
+        }
+        results[shape] = harness.race(sides, o.weights, ROUNDS)
+        harness.print_row(shape, results[shape], with_header=len(results) == 1)
+    for op in calls:
+        harness.print_speedup(results, f"adaptive {op}", f"exhaustive {op}")
+
+
 if __name__ == "__main__":
-    main()
+    judge(lttune.load(sys.argv[1])) if sys.argv[1:] else main()

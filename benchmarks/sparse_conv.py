@@ -4,6 +4,7 @@ python -m benchmarks.sparse_conv
 
 The layers are those on which Paddle measured its own fusion. The baseline has two forms: on
 PyTorch's index_select and index_add_, and on the kernels of group_rows.cu. float32 is not TF32.
+The floor is the time to move x, w, y and one index for each pair through memory once.
 """
 
 import math
@@ -86,16 +87,18 @@ def race_layer(k, n, in_rows, out_rows, groups, book, dtype):
         side(w)
         if not (y - expected).norm() < 20 * torch.finfo(dtype).eps * expected.norm():
             raise SystemExit(f"{name} disagrees with lttune")
-    return harness.race(sides, [w], rounds=9)
+    floor_us = harness.floor_us(x.nbytes + w.nbytes + y.nbytes + 4 * sum(counts), 0)
+    return harness.race(sides, [w], rounds=9) | {"floor": floor_us}
 
 
 def timed_rulebook(*arguments, **sizes):
     seconds = []
-    for _ in range(5):
+    for _ in range(9):
         torch.cuda.synchronize()
         started = time.perf_counter()
-        book = lttune.Rulebook(*arguments, **sizes)
+        made = lttune.Rulebook(*arguments, **sizes)
         seconds.append(time.perf_counter() - started)
+        book = made  # The last one is freed outside the time.
     return book, 1e3 * statistics.median(seconds)
 
 
@@ -106,18 +109,20 @@ def main():
         *pairs, counts, outputs = layer.rules(surface_points(layer.grid, in_rows))
         gather, scatter = (torch.tensor(rows, dtype=torch.int32, device="cuda") for rows in pairs)
         book, ms = timed_rulebook(gather, scatter, counts, in_rows=in_rows, out_rows=len(outputs))
-        print(f"layer {number}: {len(gather)} pairs, {len(outputs)} outputs, rulebook {ms:.1f} ms")
+        print(f"layer {number}: {len(gather)} pairs, {len(outputs)} outputs, rulebook {ms:.2f} ms")
         groups = list(zip(gather.split(counts), scatter.split(counts), strict=True))
         for dtype, found in results.items():
             found[number] = race_layer(k, n, in_rows, len(outputs), groups, book, dtype)
+            found[number]["with_rulebook"] = found[number]["lttune"] + 1e3 * ms
             times = ", ".join(f"{name} {us:.1f}" for name, us in found[number].items())
             print(f"  {dtype}: {times} us", flush=True)
     for dtype, found in results.items():
         print(dtype)
-        for peer in ("unfused", "unfused_torch", "untuned"):
+        for peer in ("unfused", "unfused_torch", "untuned", "floor"):
             harness.print_speedup(found, "lttune", peer)
+        harness.print_speedup(found, "with_rulebook", "unfused")
 
 
 if __name__ == "__main__":
-    with torch.cuda.stream(torch.cuda.ExternalStream(harness.stream().ptr)), harness.stream():
+    with harness.torch_on_stream():
         main()

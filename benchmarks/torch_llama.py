@@ -51,22 +51,34 @@ def generate_ms(*arguments, **options):
 
 def show(label, times):
     figures = ", ".join(f"{name} {ms:.1f} ms" for name, ms in times.items())
-    print(f"{label}: {figures}; bf16 over lttune {times['bf16'] / times['lttune']:.3f}", flush=True)
+    gains = ", ".join(
+        f"{name} {times['bf16'] / ms:.3f}" for name, ms in times.items() if name != "bf16"
+    )
+    print(f"{label}: {figures}; bf16 over {gains}", flush=True)
 
 
 @torch.no_grad()
 def eager(size, cache):
     bf16 = llama(size)
-    sharing = copy.deepcopy(bf16, {id(t): t for t in (*bf16.parameters(), *bf16.buffers())})
-    ours = lttune.torch.convert(sharing, fuse=True)
-    lttune.torch.tune(ours, cache, m=(*BATCHES, PREFILL))
+
+    def converted(**options):
+        sharing = copy.deepcopy(bf16, {id(t): t for t in (*bf16.parameters(), *bf16.buffers())})
+        lttune.torch.tune(
+            model := lttune.torch.convert(sharing, **options), cache, m=(*BATCHES, PREFILL)
+        )
+        return model
+
+    ours, glued = converted(fuse=True), converted(glue=True)
     tokens = torch.randint(1000, (1, 64), device="cuda")
     if not torch.equal(ours(tokens).logits, plain_twin(ours)(tokens).logits):
         raise SystemExit("the logits differ from plain PyTorch's with the same quantisation")
+    # Random weights magnify what rounds differently. Unrelated logits would give 1.4.
+    harness.check_close({"lttune": ours(tokens).logits, "glue": glued(tokens).logits}, 0.5)
     cases = {f"batch {batch}": (batch, PROMPT, NEW_TOKENS // 4) for batch in BATCHES}
     for label, sizes in (cases | {"prefill": (1, PREFILL, 1)}).items():
         sides = {
             "lttune": partial(generate_ms, ours, *sizes),
+            "glue": partial(generate_ms, glued, *sizes),
             "bf16": partial(generate_ms, bf16, *sizes),
         }
         show(f"{size}, eager, {label}", remote.race(sides, ROUNDS))

@@ -1,4 +1,4 @@
-"""The peers that run on PyTorch tensors: a tuned Triton kernel, and torch._int_mm."""
+"""The peers that run on PyTorch tensors: a tuned Triton kernel, torch._int_mm, and vLLM's."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks import harness
+from benchmarks import harness, vllm_peers
 
 # Tile M, N and K, warps and stages.
 CONFIGS = (
@@ -66,16 +66,27 @@ def compile_configs():
             build(config)
 
 
-def _on_current_stream():
-    return torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr))
+def _tensors(operands):
+    """x, its scales and w's, y, and each copy of the weights by its address."""
+    x, w_scale, x_scale = map(torch.from_dlpack, (operands.x, operands.w_scale, operands.x_scale))
+    y = torch.from_dlpack(operands.y.view(cupy.int16)).view(torch.bfloat16)
+    return x, w_scale, x_scale, y, {w.data.ptr: torch.from_dlpack(w) for w in operands.weights}
+
+
+def vllm_side(operands):
+    x, w_scale, x_scale, y, weights = _tensors(operands)
+
+    def side(w):
+        with harness.torch_on_stream():
+            vllm_peers.scaled_mm(x, weights[w.data.ptr], w_scale, x_scale, y)
+
+    return side
 
 
 def sides(operands):
     """`triton`, with the fastest of its configurations for this shape, and `int_mm`."""
     m, k, n = operands.m, operands.k, operands.n
-    x, w_scale, x_scale = map(torch.from_dlpack, (operands.x, operands.w_scale, operands.x_scale))
-    y = torch.from_dlpack(operands.y.view(cupy.int16)).view(torch.bfloat16)
-    weights = {w.data.ptr: torch.from_dlpack(w) for w in operands.weights}
+    x, w_scale, x_scale, y, weights = _tensors(operands)
     padded_x = torch.nn.functional.pad(x, (0, 0, 0, _INT_MM_FEWEST_ROWS - m)) if m <= 16 else x
     sums = torch.empty((len(padded_x), n), dtype=torch.int32, device=x.device)
 
@@ -83,11 +94,11 @@ def sides(operands):
         *tile, warps, stages = config
         grid = (triton.cdiv(m, tile[0]) * n // tile[1],)
         arguments = x, weights[w.data.ptr], y, w_scale, x_scale, m, k, n, *tile
-        with _on_current_stream():
+        with harness.torch_on_stream():
             _gemm_dequant[grid](*arguments, num_warps=warps, num_stages=stages)
 
     def int_mm(w):
-        with _on_current_stream():
+        with harness.torch_on_stream():
             torch._int_mm(padded_x, weights[w.data.ptr].T, out=sums)
             _dequant[triton.cdiv(n, 1024), m](sums, y, w_scale, x_scale, n, 1024)
 
@@ -96,5 +107,4 @@ def sides(operands):
         for c in CONFIGS
         if not (n % c[1] or k % c[2]) and min(m // 8, 64) <= c[0] <= max(2 * m, 64)
     }
-    times = harness.race(fitting, operands.weights, rounds=3)
-    return {"triton": fitting[min(times, key=times.get)], "int_mm": int_mm}
+    return {"triton": harness.fastest(fitting, operands.weights), "int_mm": int_mm}

@@ -1,6 +1,6 @@
-"""Real vLLM on Llama-3.1-8B's shape: with the plug-in, stock on the same int8 model, and in bf16.
+"""Real vLLM on Llama-3.1-8B's shape: with the plug-in, stock on the same 8-bit model, and in bf16.
 
-python -m benchmarks.vllm_engine
+python -m benchmarks.vllm_engine [--dtype fp8]
 
 The three engines share the card, each in processes of its own, and are timed in turn. They are
 compiled and run CUDA graphs. lttune must be installed, for its entry point. A decode step's time is
@@ -22,19 +22,18 @@ from benchmarks.vllm_settings import LOOPBACK
 from lttune.core.resources import data_folder
 
 BATCHES, PREFILL, PROMPT, SHORT, LONG = (1, 16, 64, 256), 2048, 32, 8, 56
-_INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
-W8A8 = {
-    "quant_method": "compressed-tensors",
-    "format": "int-quantized",
-    "ignore": ["lm_head"],
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": _INT8 | {"strategy": "channel", "dynamic": False},
-            "input_activations": _INT8 | {"strategy": "token", "dynamic": True},
-        }
-    },
-}
+
+
+def w8a8(dtype):
+    kind = "int" if dtype == "int8" else "float"
+    bits = {"num_bits": 8, "type": kind, "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": bits | {"strategy": "channel", "dynamic": False},
+        "input_activations": bits | {"strategy": "token", "dynamic": True},
+    }
+    described = {"quant_method": "compressed-tensors", "format": f"{kind}-quantized"}
+    return described | {"ignore": ["lm_head"], "config_groups": {"group_0": group}}
 
 
 def llama_config(preset):
@@ -59,7 +58,7 @@ class Worker:
             seeded = torch.Generator("cuda").manual_seed(random.Random(name).getrandbits(32))
             values = torch.randn(rows.shape, generator=seeded, device="cuda")
             values.mul_(32).round_().clamp_(-127, 127)
-            rows.copy_(values if rows.dtype == torch.int8 else values.mul_(scale))
+            rows.copy_(values if rows.itemsize == 1 else values.mul_(scale))
         torch.cuda.empty_cache()
 
     def watch_gpu(self):
@@ -155,18 +154,21 @@ def start(folder, name, config, **variables):
     return remote.start(Engine, str(model), **LOOPBACK, **variables)
 
 
-def tuned_cache(folder):
+def tuned_cache(folder, dtype):
     import lttune
     from benchmarks import harness
 
     print(harness.machine())
     shapes, path = harness.model_shapes(ms=(*BATCHES, PREFILL)), f"{folder}/cache.csv"
-    lttune.tune(shapes, op="gemm_dequant", constant_weights=True, path=path)
+    if dtype == "int8":
+        lttune.tune(shapes, op="gemm_dequant", constant_weights=True, path=path)
+    else:
+        lttune.tune(shapes, dtype=dtype, scales="row", path=path)
     return path
 
 
 def check_agreement(engines):
-    """The int8 sides round differently, so they may differ as much as int8 does from bf16."""
+    """The 8-bit sides round differently, so they may differ as much as they do from bf16."""
     found = {name: ask("log_probabilities") for name, ask in engines.items()}
 
     def distance(a, b):
@@ -204,17 +206,19 @@ def profile(engines):
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
-    rounds, config = parser.parse_args().rounds, llama_config("llama-3.1-8b")
-    int8, cache = config | {"quantization_config": W8A8}, tuned_cache(folder)
+    parser.add_argument("--dtype", choices=("int8", "fp8"), default="int8")
+    arguments, config = parser.parse_args(), llama_config("llama-3.1-8b")
+    quantized = config | {"quantization_config": w8a8(arguments.dtype)}
+    cache = tuned_cache(folder, arguments.dtype)
     engines = {
-        "lttune": start(folder, "lttune", int8, LTTUNE_CACHE=cache),
-        "stock": start(folder, "stock", int8),
+        "lttune": start(folder, "lttune", quantized, LTTUNE_CACHE=cache),
+        "stock": start(folder, "stock", quantized),
         "bf16": start(folder, "bf16", config),
     }
     with remote.ending(engines):
         starts = [f"{name} {ask('start_s'):.0f} s" for name, ask in engines.items()]
         print("start-up:", ", ".join(starts), flush=True)
-        race(engines, rounds)
+        race(engines, arguments.rounds)
         check_agreement(engines)
         profile(engines)
 
