@@ -11,7 +11,7 @@ import torch
 
 import lttune
 from benchmarks import harness, vllm_peers
-from benchmarks.experts import LAYERS, SKEWS, TOKENS, routing
+from benchmarks.experts import TOKENS, race_layers
 from benchmarks.torch_graphs import race_graphs
 
 # One token reads 38 MB of a copy, so that these add up to three times an H100's L2.
@@ -52,25 +52,12 @@ def race(experts, copies, cache):
     return {"lttune": ours, "untuned": untuned, "vllm": theirs[0], "vllm_tuned": min(theirs)}
 
 
-def main():
-    print(harness.machine())
-    torch.manual_seed(0)
-    results = {name: {} for name in SKEWS}
-    for count, top_k, k, n in LAYERS:
-        shapes = [(tokens * top_k, *sizes) for tokens in TOKENS for sizes in ((k, n), (n // 2, k))]
-        cache = lttune.tune(shapes, experts=count)
-        copies = [(*weights(count, n, k), *weights(count, k, n // 2)) for _ in range(COPIES)]
-        for name, skew in SKEWS.items():
-            print(f"{count} experts, {top_k} a token, {name} routing")
-            for tokens in TOKENS:
-                shape, experts = (tokens * top_k, k, n), routing(tokens, count, top_k, skew).int()
-                results[name][shape] = race(experts, copies, cache)
-                harness.print_row(shape, results[name][shape], with_header=tokens == TOKENS[0])
-    for name, times in results.items():
-        print(f"{name} routing")
-        for peer in ("vllm", "vllm_tuned", "untuned"):
-            harness.print_speedup(times, "lttune", peer)
+def racer(count, top_k, k, n):
+    shapes = [(tokens * top_k, *sizes) for tokens in TOKENS for sizes in ((k, n), (n // 2, k))]
+    cache = lttune.tune(shapes, experts=count)
+    copies = [(*weights(count, n, k), *weights(count, k, n // 2)) for _ in range(COPIES)]
+    return lambda experts: race(experts.int(), copies, cache)
 
 
 if __name__ == "__main__":
-    main()
+    race_layers(racer, ("vllm", "vllm_tuned", "untuned"))

@@ -51,26 +51,32 @@ def race(experts, weights, w_scale, cache):
     }
 
 
-def main():
+def racer(count, top_k, k, n):
+    cache = lttune.tune([(tokens * top_k, k, n) for tokens in TOKENS], experts=count)
+    weights = torch.randint(-128, 128, (COPIES, count, n, k), dtype=torch.int8, device="cuda")
+    w_scale = torch.rand(count, n, device="cuda") / 100
+    return partial(race, weights=list(weights), w_scale=w_scale, cache=cache)
+
+
+def race_layers(racer_of, peers):
+    """`racer_of` takes a row of LAYERS, and returns what times the sides on one routing."""
     print(harness.machine())
     torch.manual_seed(0)
     results = {name: {} for name in SKEWS}
     for count, top_k, k, n in LAYERS:
-        cache = lttune.tune([(tokens * top_k, k, n) for tokens in TOKENS], experts=count)
-        weights = torch.randint(-128, 128, (COPIES, count, n, k), dtype=torch.int8, device="cuda")
-        w_scale = torch.rand(count, n, device="cuda") / 100
+        race_on = racer_of(count, top_k, k, n)
         for name, skew in SKEWS.items():
             print(f"{count} experts, {top_k} a token, {name} routing")
             for tokens in TOKENS:
-                shape, experts = (tokens * top_k, k, n), routing(tokens, count, top_k, skew)
-                results[name][shape] = race(experts, list(weights), w_scale, cache)
+                shape = tokens * top_k, k, n
+                results[name][shape] = race_on(routing(tokens, count, top_k, skew))
                 harness.print_row(shape, results[name][shape], with_header=tokens == TOKENS[0])
     for name, times in results.items():
         print(f"{name} routing")
-        for peer in ("triton", "untuned", "floor"):
+        for peer in peers:
             harness.print_speedup(times, "lttune", peer)
 
 
 if __name__ == "__main__":
     with harness.torch_on_stream():
-        main()
+        race_layers(racer, ("triton", "untuned", "floor"))

@@ -61,11 +61,10 @@ def race_problem(problem, cache):
         )
 
     picks = dict(enumerate(map(algo_side, matmul.heuristic_algos(len(workspace), 8))))
-    times = harness.race(picks, weights, PICKING_ROUNDS)
     sides = {
         "lttune": partial(lttune.gemm, x, **terms, out=y, cache=cache),
         "heuristic": picks[0],
-        "best_of_eight": picks[min(times, key=times.get)],
+        "best_of_eight": harness.fastest(picks, weights, PICKING_ROUNDS),
     }
     rounds = harness.race_rounds(sides, weights, ROUNDS)
     ours = statistics.median(rounds["lttune"])

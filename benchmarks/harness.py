@@ -158,9 +158,9 @@ def check_close(results, most_error):
             raise SystemExit(f"{name} is off by {error:.3g} on a result of {list(found.shape)}")
 
 
-def fastest(sides, weights):
+def fastest(sides, weights, rounds=3):
     """The one of a peer's configurations that wins a short race of its own."""
-    times = race(sides, weights, rounds=3)
+    times = race(sides, weights, rounds)
     return sides[min(times, key=times.get)]
 
 
