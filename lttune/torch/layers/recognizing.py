@@ -39,7 +39,9 @@ def gate_of(module: Any) -> str:
 
 
 def norm_eps(module: nn.Module) -> Any:
-    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if hasattr(module, "variance_epsilon"):
+        return module.variance_epsilon
+    return getattr(module, "eps", None)
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
