@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from lttune.core.scheme import ROTATION_BLOCK, Scheme
+from lttune.kernels.quantize import PIECE
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
-_PIECE = 8  # As in pieces.cuh.
 
 
 def largest(dtype: torch.dtype) -> float:
@@ -77,7 +77,7 @@ def norm_quantize(
     """As `lttune.norm_quantize`. Squares are added in float32 within a piece, in float64 beyond."""
     x, k = x.float(), x.shape[-1]
     values, scales, zero_points = quantize(x * weight, scheme)
-    pieces = functional.pad(x * x, (0, -k % _PIECE)).unflatten(-1, (-1, _PIECE))
+    pieces = functional.pad(x * x, (0, -k % PIECE)).unflatten(-1, (-1, PIECE))
     squares = sum(pieces.unbind(-1), x.new_zeros(())).double().sum(-1, keepdim=True).float()
     return values, scales / (_divided(squares, k) + eps).double().sqrt().float(), zero_points
 

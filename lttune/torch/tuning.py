@@ -46,18 +46,14 @@ def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
             stacks = [layer.get_buffer(name) for name in STACKS]
             form = _Form(stacks[0].device, (("experts", layer.num_experts),))
             sizes = tuple((stack.shape[2], stack.shape[1]) for stack in stacks)
-            gemms[_Gemm(form, sizes, layer.top_k, (layer.scheme, layer.cache))] = partial(
-                _run_experts, layer
-            )
+            gemm = _Gemm(form, sizes, layer.top_k, (layer.scheme, layer.cache))
+            gemms[gemm] = partial(_run_experts, layer)
         else:
-            runner, form = (
-                joined.get(layer, layer),
-                _Form(layer.weight_scale.device, tuple(layer._problem.items())),
-            )
-            kind = layer.scheme, runner.bias is not None, layer.cache
-            gemms[_Gemm(form, ((layer.in_features, runner.out_features),), 1, kind)] = (
-                runner.forward
-            )
+            runner = joined.get(layer, layer)
+            form = _Form(layer.weight_scale.device, tuple(layer._problem.items()))
+            sizes = ((layer.in_features, runner.out_features),)
+            gemm = _Gemm(form, sizes, 1, (layer.scheme, runner.bias is not None, layer.cache))
+            gemms[gemm] = runner.forward
     return gemms
 
 

@@ -57,11 +57,11 @@ class Request:
 
     def _of_model(self, model: str, ms: list[int], form: tuple[str, str, str]) -> list[Shape]:
         """Routed int8 experts are also grouped problems, with a row for each choice of M tokens."""
-        layers, routed, routing = model_gemms(model, self.tp or 1, self.lm_head, self.separate)
+        layers, routed, mixture = model_gemms(model, self.tp or 1, self.lm_head, self.separate)
         shapes = grid(ms, layers, *form)
         if not routed or form != checked_form("int8"):
             return shapes
-        if routing is None:
+        if mixture is None:
             remedy = "its config does not say how many a token chooses, or of how many"
             warnings.warn(
                 f"{model}: experts are tuned only as dense layers, as {remedy}",
@@ -69,5 +69,5 @@ class Request:
                 stacklevel=3,
             )
             return shapes
-        slots = [m * routing.top_k for m in ms]
-        return shapes + grid(slots, routed, "int8", "", str(Variant(experts=routing.experts)))
+        slots = [m * mixture.top_k for m in ms]
+        return shapes + grid(slots, routed, "int8", "", str(Variant(experts=mixture.experts)))

@@ -13,7 +13,7 @@ from lttune.core.problem import checked_size
 from lttune.errors import ArgumentError, CacheWarning, FileError, SetupError
 from lttune.workloads.models import names
 from lttune.workloads.models.building import BuildError, built_model
-from lttune.workloads.models.config import MissingFieldError, Routing, routing_of
+from lttune.workloads.models.config import MissingFieldError, Mixture, mixture_of
 from lttune.workloads.models.families import is_covered, is_family
 from lttune.workloads.models.family_layers import family_model
 from lttune.workloads.models.headers import header_model
@@ -30,7 +30,7 @@ _MAX_NAMED_WEIGHTS = 5
 class Gemms(NamedTuple):
     layers: list[tuple[int, int]]  # The K and N of each kind of layer.
     routed: list[tuple[int, int]]  # Those of them that are routed experts.
-    routing: Routing | None  # If the config says.
+    mixture: Mixture | None  # If the config says.
 
 
 def model_layers(
@@ -56,7 +56,7 @@ def model_gemms(name: str, tp: int, lm_head: bool, separate: bool) -> Gemms:
     kinds = {(names.kind(layer.name), layer.k, layer.n): layer for layer in layers}
     sizes = {layer: _checked_sizes(layer, source) for layer in kinds.values()}
     routed = [own for layer, own in sizes.items() if names.is_routed(layer.name)]
-    return Gemms(list(sizes.values()), routed, routing_of(source.fields))
+    return Gemms(list(sizes.values()), routed, mixture_of(source.fields))
 
 
 def _read(source: Source, lm_head: bool) -> Model:

@@ -20,12 +20,12 @@ _CHOICE_COUNTS = (
 )
 
 
-class Routing(NamedTuple):
+class Mixture(NamedTuple):
     experts: int
     top_k: int
 
 
-def routing_of(fields: Mapping[str, Any]) -> Routing | None:
+def mixture_of(fields: Mapping[str, Any]) -> Mixture | None:
     """From the config's own fields, or else from those of one of its parts."""
     for part in fields, *(value for value in fields.values() if isinstance(value, dict)):
         counts = (
@@ -34,7 +34,7 @@ def routing_of(fields: Mapping[str, Any]) -> Routing | None:
         )
         match tuple(counts):
             case [experts, *_], [top_k, *_] if 1 <= top_k <= experts <= MAX_COUNT:
-                return Routing(experts, top_k)
+                return Mixture(experts, top_k)
     return None
 
 
