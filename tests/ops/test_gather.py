@@ -28,7 +28,7 @@ def call_of(m, k, n, dtype="int8", experts=8):
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
 def test_every_size_has_a_tile(dtype):
-    for size in (1, 3, 16, 17, 64, 65, 129, 10**5):
+    for size in (0, 1, 3, 16, 17, 64, 65, 129, 10**5, 10**6):
         assert grouped.hints(A100, call_of(size, size, size, dtype))
 
 

@@ -39,6 +39,7 @@ FAMILIES = {
     | {"moe_intermediate_size": 48, "num_experts": 4, "num_experts_per_tok": 4},
     "T5ForConditionalGeneration": T5 | {"feed_forward_proj": "gated-gelu"},
 }
+MIXTURES = "MixtralForCausalLM", "Qwen3MoeForCausalLM"
 # The keywords of Int8Linear for each scheme.
 SCHEMES = {
     "dynamic": {},

@@ -8,12 +8,20 @@ import torch
 import lttune
 from lttune.torch import convert, load, save
 from tests.torch.checkpoints.published import edit, publish
-from tests.torch.models import FAMILIES, SCHEMES, error, int8_names, logits, tiny, with_scheme
+from tests.torch.models import (
+    FAMILIES,
+    MIXTURES,
+    SCHEMES,
+    error,
+    int8_names,
+    logits,
+    tiny,
+    with_scheme,
+)
 
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.filterwarnings("ignore:only", "ignore:the model reads")
 OURS_ONLY = "GPT2LMHeadModel", "Llama4ForCausalLM"
-MIXTURES = "MixtralForCausalLM", "Qwen3MoeForCausalLM"
 
 
 def assert_reads_back(model, folder):

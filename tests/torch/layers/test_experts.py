@@ -9,9 +9,7 @@ from lttune.cache.lookup import Cache
 from lttune.torch import convert, tune
 from lttune.torch.layers.experts import Int8Experts
 from lttune.tuning import api
-from tests.torch.models import error, logits, tiny
-
-MIXTURES = "MixtralForCausalLM", "Qwen3MoeForCausalLM"
+from tests.torch.models import MIXTURES, error, logits, tiny
 
 
 def experts_of(model):
