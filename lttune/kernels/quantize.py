@@ -15,13 +15,12 @@ from lttune.kernels.binding import term_fields
 
 PIECE, _MAX_THREADS = 8, 1024  # As in pieces.cuh and quantize.cu.
 _STATIC_TERMS = ("x_scale", "x_zero_point")
-_INPUTS = ("x", "x_scale.data", "x_zero_point.data", "norm_weight", "residual")
-_LATE = (*_INPUTS, "values", "scales", "zero_points", "sums", "ranges")
+_ARRAYS = ("x", "norm_weight", "residual", "values", "scales", "zero_points", "sums", "ranges")
 _MAX_RANGES = 256
 # The scratch memory of a range for the whole tensor.
 RANGES_BYTES = 8 * _MAX_RANGES
 
-# It takes a stream, and the addresses that _LATE names.
+# It takes a stream, and the addresses of the arrays that it was bound for.
 Launch = Callable[[int, tuple[int, ...]], None]
 
 
@@ -60,15 +59,30 @@ def build(call: QuantizeCall) -> Build:
     )
 
 
+def outputs(call: QuantizeCall) -> dict[str, tuple[tuple[int, ...], str]]:
+    """The shape and the dtype of each array that the call writes. `ranges` is scratch memory."""
+    m, scheme = call.m, call.scheme
+    found = {"values": ((m, call.values_stride), scheme.dtype), "scales": ((m,), "float32")}
+    if scheme.asymmetric:
+        found["zero_points"] = (m,), "int32"
+    if call.residual_stride is not None:
+        found["sums"] = (m, call.k), call.dtype
+    if scheme.per_tensor:
+        found["ranges"] = (RANGES_BYTES,), "int8"
+    return found
+
+
 @lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
-def bind(gpu: Gpu, call: QuantizeCall) -> Launch:
+def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
+    """`arrays` names those whose addresses each launch gives."""
     # A few rows end sooner on many threads each; many rows need more loads in flight instead.
     held = 1 if call.m <= gpu.sm_count else 4 if call.norm_eps is None else 2
     per_warp = 32 * PIECE * held
     threads = min(_MAX_THREADS, 32 * max(1, math.ceil(call.k / per_warp)))
     function = Function(gpu, build(call), threads, dependent=True)
     range_count = min(call.m, _MAX_RANGES)
-    fields: dict[str, float] = {}
+    late = tuple([f"{name}.data" if name in _STATIC_TERMS else name for name in arrays])
+    fields: dict[str, float] = {name: 0 for name in _ARRAYS if name not in arrays}
     fields |= term_fields(_STATIC_TERMS, call.terms) | {
         "x_stride": call.x_stride,
         "residual_stride": call.residual_stride or 0,
@@ -79,10 +93,10 @@ def bind(gpu: Gpu, call: QuantizeCall) -> Launch:
         "constant_weights": call.constant_weights,
         "norm_eps": call.norm_eps or 0,
     }
-    quantize = function.launcher(call.m, _LATE, fields)
+    quantize = function.launcher(call.m, late, fields)
     if not call.scheme.per_tensor:
         return quantize
-    find_ranges = function._replace(name="find_ranges").launcher(range_count, _LATE, fields)
+    find_ranges = function._replace(name="find_ranges").launcher(range_count, late, fields)
 
     def launch(stream: int, addresses: tuple[int, ...]) -> None:
         find_ranges(stream, addresses)

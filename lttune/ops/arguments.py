@@ -46,7 +46,7 @@ class Arguments(NamedTuple):
         return tuple([(at, name) for at, name in named if isinstance(self.layouts[at], type)])
 
     def has(self, name: str) -> bool:
-        return getattr(self.layouts, name) is not None
+        return getattr(self.layouts, name, None) is not None
 
     def array(self, name: str, dtypes: tuple[str, ...]) -> Array:
         if not isinstance(layout := getattr(self.layouts, name), tuple):

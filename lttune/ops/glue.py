@@ -55,7 +55,7 @@ def _with_norm(given: Arguments, x: Array, call: QuantizeCall, eps: float) -> Qu
     call = call._replace(
         norm_eps=eps, alignment_bytes=min(x.alignment_bytes, weight.alignment_bytes)
     )
-    if getattr(given.layouts, "residual", None) is None:
+    if not given.has("residual"):
         return call
     if (residual := given.matrix("residual", (x.dtype,))).shape != x.shape:
         raise ArgumentError(f"residual must be {list(x.shape)}, not {list(residual.shape)}")

@@ -2,12 +2,13 @@
 GEMM with `constant_weights` fetch those meanwhile.
 """
 
+from collections import namedtuple
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lttune.cuda import driver
-from lttune.cuda.arrays import ArrayKind, dense_strides, describe
+from lttune.cuda.arrays import dense_strides, describe
 from lttune.cuda.driver import Gpu
 from lttune.errors import ArgumentError
 from lttune.kernels import quantize as quantize_kernel
@@ -17,68 +18,62 @@ from lttune.ops.glue import quantize_call, sum_call
 
 
 class Glue(NamedTuple):
-    # The shape and the dtype of each, or None for one that this call lacks.
-    outputs: Sequence[tuple[tuple[int, ...], str] | None]
+    outputs: Sequence[tuple[tuple[int, ...], str]]  # The shape and the dtype of each.
     # It takes a stream, and the addresses of the inputs and the outputs. None if there is no work.
     launch: Callable[[int, tuple[int, ...]], None] | None
+    results: Callable[[list[Any]], tuple[Any, ...]] = tuple  # What the caller gets of the outputs.
 
 
 @lru_cache(maxsize=2**14)
-def _prepare(
-    bind: Callable[..., Glue], names: Any, kind: ArrayKind, *described: Any
-) -> tuple[Any, ...]:
-    layouts, alignments, options = described
+def _prepare(bind: Callable[..., Glue], names: Any, *described: Any) -> tuple[Any, ...]:
+    kind, layouts, alignments, options = described
     given = Arguments(kind, names(*layouts), names(*alignments))
     if given.device < 0:
         raise ArgumentError(f"{names._fields[0]} must be on a GPU")
-    outputs, launch = bind(gpu := driver.get_gpu(given.device), given, *options)
-    allocations = [o and (o[0], dense_strides(o[0]), kind.dtype(o[1])) for o in outputs]
-    return gpu, given.numbers, allocations, launch
+    outputs, launch, results = bind(gpu := driver.get_gpu(given.device), given, *options)
+    allocations = [(shape, dense_strides(shape), kind.dtype(dtype)) for shape, dtype in outputs]
+    return gpu, given.numbers, allocations, launch, results
 
 
-def run_glue(bind: Callable[..., Glue], given: Any, *options: Hashable) -> list[Any]:
-    """`given` is a named tuple of the inputs, and `bind` gets their GPU, Arguments and options."""
+def run_glue(
+    bind: Callable[..., Glue], names: type, given: tuple[Any, ...], options: tuple[Hashable, ...]
+) -> tuple[Any, ...]:
+    """`given` are the fields of the named tuple `names`. `bind` gets a GPU, Arguments and options.
+
+    An eager model's speed is the host's, so a call pays only for the arrays that it has.
+    """
     kind, layouts, alignments, at = describe(given)
-    prepared = _prepare(bind, given.__class__, kind, layouts, alignments, options)
-    gpu, numbers, allocations, launch = prepared
+    prepared = _prepare(bind, names, kind, layouts, alignments, options)
+    gpu, numbers, allocations, launch, results = prepared
     if not kind.is_current(gpu.index):
         with kind.made_current(gpu):
-            return run_glue(bind, given, *options)
+            return run_glue(bind, names, given, options)
     for place, name in numbers:
         at[place] = number_bits(name, given[place])
-    outputs, empty, address = [], kind.empty, kind.address
+    outputs = []
     for allocation in allocations:
-        outputs.append(array := allocation and empty(*allocation))
-        at.append(address(array) if allocation else 0)
+        outputs.append(array := kind.empty(*allocation))
+        at.append(kind.address(array))
     if launch:
         launch(kind.stream(gpu.index), tuple(at))
-    return outputs
+    return results(outputs)  # type: ignore[no-any-return]
 
 
-class _Floats(NamedTuple):
-    x: Any
-    x_scale: Any
-    x_zero_point: Any
-    norm_weight: Any
-    residual: Any
+_Dynamic = namedtuple("_Dynamic", "x")
+_Static = namedtuple("_Static", "x x_scale x_zero_point")
+_Normed = namedtuple("_Normed", "x norm_weight residual")
+_Weighted = namedtuple("_Weighted", "x weights")
 
 
 def _quantizing(gpu: Gpu, given: Arguments, *options: Any) -> Glue:
     call = quantize_call(given, *options)
-    outputs = (
-        ((call.m, call.values_stride), call.scheme.dtype),
-        ((call.m,), "float32"),
-        ((call.m,), "int32") if call.scheme.asymmetric else None,
-        ((call.m, call.k), call.dtype) if given.has("residual") else None,
-        ((quantize_kernel.RANGES_BYTES,), "int8") if call.scheme.per_tensor else None,
-    )
-    return Glue(outputs, quantize_kernel.bind(gpu, call) if call.m else None)
-
-
-def _quantized(given: _Floats, pad: bool, *options: Hashable) -> tuple[Any, ...]:
-    values, scales, zero_points, sums, _ = run_glue(_quantizing, given, pad, *options)
-    results = values[:, : given.x.shape[1]] if pad else values, scales
-    return results + (zero_points,) * (zero_points is not None) + (sums,) * (sums is not None)
+    outputs = quantize_kernel.outputs(call)
+    late = *given.layouts._fields, *outputs
+    glue = Glue([*outputs.values()], quantize_kernel.bind(gpu, call, late) if call.m else None)
+    if call.values_stride == call.k and "ranges" not in outputs:
+        return glue
+    count = len(outputs) - ("ranges" in outputs)
+    return glue._replace(results=lambda made: (made[0][:, : call.k], *made[1:count]))
 
 
 def quantize(
@@ -109,10 +104,12 @@ def quantize(
     A GEMM with `constant_weights` that follows starts to fetch them once all work before this call
     has ended. With `constant_weights` here too, it does not wait for that.
     """
-    flags = bool(pad), bool(per_tensor), bool(asymmetric or x_zero_point is not None), bool(rotate)
-    return _quantized(
-        _Floats(x, x_scale, x_zero_point, None, None), *flags, dtype, None, bool(constant_weights)
-    )
+    is_asymmetric = bool(asymmetric) or x_zero_point is not None
+    early = bool(constant_weights)
+    options = bool(pad), bool(per_tensor), is_asymmetric, bool(rotate), dtype, None, early
+    if x_scale is None and x_zero_point is None:
+        return run_glue(_quantizing, _Dynamic, (x,), options)
+    return run_glue(_quantizing, _Static, (x, x_scale, x_zero_point), options)
 
 
 def norm_quantize(
@@ -135,15 +132,8 @@ def norm_quantize(
     """
     if not isinstance(eps, int | float):
         raise ArgumentError(f"eps must be a number, not {eps!r}")
-    flags = bool(pad), False, bool(asymmetric), bool(rotate)
-    return _quantized(
-        _Floats(x, None, None, norm_weight, residual), *flags, dtype, eps, bool(constant_weights)
-    )
-
-
-class _Choices(NamedTuple):
-    x: Any
-    weights: Any
+    options = bool(pad), False, bool(asymmetric), bool(rotate), dtype, eps, bool(constant_weights)
+    return run_glue(_quantizing, _Normed, (x, norm_weight, residual), options)
 
 
 def _summing(gpu: Gpu, given: Arguments) -> Glue:
@@ -159,4 +149,4 @@ def sum_choices(x: Any, weights: Any) -> Any:
     float16, bfloat16 or float32. The sum runs in the order of i, each step rounded to float32, and
     is cast to x's dtype. So it is the same on every run.
     """
-    return run_glue(_summing, _Choices(x, weights))[0]
+    return run_glue(_summing, _Weighted, (x, weights), ())[0]

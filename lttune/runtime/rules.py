@@ -1,8 +1,9 @@
 """The rules of `gather_gemm_scatter`, prepared once for several calls."""
 
 import weakref
+from collections import namedtuple
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from lttune.core.problem import checked_int
 from lttune.core.variant import MAX_GROUPS
@@ -71,14 +72,13 @@ class Rulebook:
         )
 
 
-class _Experts(NamedTuple):
-    experts: Any
+_Experts = namedtuple("_Experts", "experts")
 
 
 def _sorting(gpu: Gpu, given: Arguments, count: int) -> Glue:
     choices = choices_of(given, "experts", count)
     if decode.are_few(choices.slots, count):
-        return Glue([None], None)
+        return Glue([], None)
     return Glue([((route.sorted_bytes(choices),), "int8")], route.bind(gpu, choices))
 
 
@@ -95,4 +95,5 @@ class Routing:
             raise ArgumentError(f"count must be from 1 to {MAX_GROUPS}, not {count}")
         if device_of(experts) < 0:
             raise ArgumentError("experts must be a CuPy array or a PyTorch tensor on the GPU")
-        self._parts: tuple[Any, ...] = count, experts, *run_glue(_sorting, _Experts(experts), count)
+        made = run_glue(_sorting, _Experts, (experts,), (count,))
+        self._parts: tuple[Any, ...] = count, experts, *made

@@ -54,9 +54,8 @@ class _AfterQuantizing(DenseGemm):
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
         first = self._first
         gemm = super().bind(machine, call, plan)  # type: ignore[safe-super]
-        steps = _Steps(
-            quantize.bind(machine.gpu, first), gemm, first.m * first.values_stride, 4 * first.m
-        )
+        launch_first = quantize.bind(machine.gpu, first, _Steps.ARRAYS)
+        steps = _Steps(launch_first, gemm, first.m * first.values_stride, 4 * first.m)
         return Bound(steps.launch, steps.own_bytes + gemm.scratch_bytes)
 
 
@@ -73,6 +72,7 @@ class _Steps:
     """Scratch memory holds the values, scales, zero points and ranges, and then the GEMM's own."""
 
     __slots__ = ("_gemm", "_offsets", "_quantize", "own_bytes")
+    ARRAYS = (*_QUANTIZED, "norm_weight", "values", "scales", "zero_points", "ranges")
 
     def __init__(self, first: quantize.Launch, gemm: Bound, values: int, vector: int) -> None:
         self._quantize, self._gemm = first, gemm.launch
@@ -86,8 +86,8 @@ class _Steps:
     def launch(self, stream: int, at: Operands[int], values: int) -> None:
         scales, zero_points, ranges = self._offsets
         made = values, values + scales, values + zero_points
-        inputs = at.x, at.x_scale, at.x_zero_point, at.norm_weight, 0
-        self._quantize(stream, (*inputs, *made, 0, values + ranges))
+        inputs = at.x, at.x_scale, at.x_zero_point, at.norm_weight
+        self._quantize(stream, (*inputs, *made, values + ranges))
         # `_replace` would take a tenth of the whole call.
         quantized = tuple.__new__(Operands, _with_quantized(made + at))
         self._gemm(stream, quantized, values + self.own_bytes)
