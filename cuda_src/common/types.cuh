@@ -33,6 +33,12 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// From a list of int32 or of int64.
+__device__ inline int64_t index_at(const void* list, int index_bytes, int64_t place) {
+  return index_bytes == 4 ? static_cast<const int*>(list)[place]
+                          : static_cast<const int64_t*>(list)[place];
+}
+
 // The sum over this lane and the lower ones.
 __device__ inline int warp_running_sum(int value) {
 #pragma unroll

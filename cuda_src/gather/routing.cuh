@@ -14,8 +14,7 @@ struct Choices {
   __device__ bool is_dense() const { return choice_stride == 1 && token_stride == top_k; }
 
   __device__ int64_t expert_at(int64_t place) const {
-    return index_bytes == 4 ? static_cast<const int*>(experts)[place]
-                            : static_cast<const int64_t*>(experts)[place];
+    return index_at(experts, index_bytes, place);
   }
 
   __device__ int group_for(int64_t expert) const {

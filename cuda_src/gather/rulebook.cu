@@ -26,8 +26,7 @@ struct Rulebook {
 
   // -1 if it is not below `count`.
   __device__ int row(const void* list, int pair, int count) const {
-    const int64_t found = index_bytes == 4 ? static_cast<const int*>(list)[pair]
-                                           : static_cast<const int64_t*>(list)[pair];
+    const int64_t found = index_at(list, index_bytes, pair);
     return 0 <= found && found < count ? found : -1;
   }
 

@@ -58,19 +58,20 @@ def _prepare_linear(
 
 
 def linear(kind: ArrayKind, given: tuple[Any, ...]) -> Any:
-    """`lttune.torch.linear.int8_linear` on a GPU. Its tensors and its cache come first, and then
-    the options of `linear_calls`. Layers of one shape share what is prepared.
+    """`lttune.torch.linear.int8_linear` on a GPU, given all its arguments.
 
-    An eager model's speed is the host's, so this has one lookup and no loop.
+    Layers of one shape share what is prepared. An eager model's speed is the host's, so this has
+    one lookup and no loop.
     """
-    x, w, w_scale, bias, cache, x_scale, x_zero_point, w_sums, norm_weight = given[:9]
+    x, w, w_scale, bias, cache, x_scale, x_zero_point, w_sums = given[:8]
+    per_tensor, rotate, gate, norm_weight, norm_eps = given[8:]
     layout, address = kind.layout, kind.address
     x_at, w_at, norm_at = address(x), address(w), 0 if norm_weight is None else address(norm_weight)
     prepared = _prepare_linear(
         kind,
         cache or cache_in_use(None),
         layout(x),
-        given[9:],
+        (per_tensor, rotate, gate, norm_eps),
         (x_at | norm_at) % 16,
         w_at % 16,
         layout(w),

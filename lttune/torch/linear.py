@@ -51,9 +51,8 @@ def int8_linear(
     if is_traced(x):
         norm = None if norm_weight is None else norm_weight.detach(), norm_eps
         return _op(x.detach(), *tensors[1:], per_tensor, rotate, gate, *norm)
-    if x.is_cuda:
-        return linear(_KIND, (*tensors, norm_weight, per_tensor, rotate, gate, norm_eps))
-    return _linear(*tensors, per_tensor, rotate, gate, norm_weight, norm_eps)
+    given = (*tensors, per_tensor, rotate, gate, norm_weight, norm_eps)
+    return linear(_KIND, given) if x.is_cuda else _linear(*given)
 
 
 def _linear(
@@ -72,8 +71,8 @@ def _linear(
     norm_eps: float = 0.0,
 ) -> Tensor:
     if not (x.is_cpu and weight.is_cpu):
-        tensors = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums, norm_weight
-        return linear(_KIND, (*tensors, per_tensor, rotate, gate, norm_eps))
+        tensors = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums
+        return linear(_KIND, (*tensors, per_tensor, rotate, gate, norm_weight, norm_eps))
     is_static, is_fp8 = input_scale is not None, weight.is_floating_point()
     scheme = Scheme(is_static, per_tensor, w_sums is not None, rotate, is_fp8)
     if norm_weight is None:

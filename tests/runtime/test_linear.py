@@ -13,7 +13,7 @@ def linear(dry, torch, int8):
         k = x.shape[-1]
         w, terms = (
             int8(n, k + -k % 16)[:, :k],
-            (scale, zero_point, w_sums, None, per_tensor, False, "", 0.0),
+            (scale, zero_point, w_sums, per_tensor, False, "", None, 0.0),
         )
         return run_linear(dry.kind, (x, w, torch.ones(n), bias, "", *terms))
 
