@@ -101,9 +101,9 @@ __device__ inline int four_bytes(const Check& args, const int8_t* matrix, int ro
   return word;
 }
 
-// The checksums that a right y has, without storing y. A block takes 64 x 64 of it.
+// The checksums that a right y has, without storing y. A block takes 128 x 128 of it.
 extern "C" __global__ void __launch_bounds__(kThreads) checksum_reference(const Check args) {
-  constexpr int kTile = 64, kSide = 16, kEach = kTile / kSide;
+  constexpr int kTile = 128, kSide = 16, kEach = kTile / kSide;
   __shared__ __align__(16) int x[kSide][kTile + 4], w[kSide][kTile + 4];
   const int tiles_n = ceil_div(args.n, kTile);
   const int first_token = blockIdx.x / tiles_n * kTile,

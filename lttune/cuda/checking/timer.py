@@ -1,7 +1,7 @@
 """Timing launches on the GPU's own clock, from a CUDA graph, so that no host time is counted."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,7 @@ class Timer:
         self._read_clock = clock.launcher(1, ("nanoseconds",), {})
         flush_bytes = _FLUSH_L2_MULTIPLE * bench.gpu.l2_bytes
         self._flush = {"data": bench.buffer("L2 flush", flush_bytes), "count": flush_bytes // 16}
-        self._used_readings = 0
+        self._used_readings = self._turn = 0
         # Two readings with nothing between them are this far apart; a burst is not charged for it.
         self._gap_ms = 0.0
         empty = self.record([Burst(lambda _: None, 1, 0)] * _CALIBRATION_READINGS, flush=False)
@@ -51,8 +51,11 @@ class Timer:
         self._used_readings = 0
 
     def record(self, bursts: Sequence[Burst], *, flush: bool) -> Recording:
-        """Capture the bursts in one graph. With `flush`, each run starts with an empty L2."""
-        stream, first, turn = self._bench.stream, self._used_readings, 0
+        """Capture the bursts in one graph. With `flush`, each run starts with an empty L2.
+
+        Without, it is to run after the last recording, and counts its launches on from there.
+        """
+        stream, first, turn = self._bench.stream, self._used_readings, 0 if flush else self._turn
 
         def read_clock() -> None:
             address = self._readings + 8 * (self._used_readings % _MAX_READINGS)
@@ -75,13 +78,19 @@ class Timer:
             finally:
                 graph = stream.end_capture()
             graph.upload(stream)
+        self._turn = turn
         return Recording(graph, first, [burst.timed for burst in bursts])
 
-    def run(self, recordings: Sequence[Recording]) -> list[list[float]]:
-        """Run the graphs in this order. Returns milliseconds a launch, for each burst of each."""
+    def run(self, recordings: Iterable[Recording]) -> list[list[float]]:
+        """Run the graphs in this order. Returns milliseconds a launch, for each burst of each.
+
+        Each starts as soon as it is given, so the next one can be recorded while it runs.
+        """
+        started = []
         with cupy_errors("launching a CUDA graph"):
             for recording in recordings:
                 recording.graph.launch(self._bench.stream)
+                started.append(recording)
         count = min(self._used_readings, _MAX_READINGS)
         nanoseconds = memoryview(self._bench.download(self._readings, 8 * count)).cast("Q")
 
@@ -92,5 +101,5 @@ class Timer:
 
         return [
             [time_ms(recording.first_reading + 2 * i, n) for i, n in enumerate(recording.counts)]
-            for recording in recordings
+            for recording in started
         ]

@@ -56,7 +56,7 @@ class Backend(Protocol):
     origin: Origin
 
     def prepare(self, problems: Sequence[Problem]) -> None:
-        """Compile what these problems will need, all at once."""
+        """Start to compile what these problems will need, and do not wait for it."""
 
     def open(self, problem: Problem) -> AbstractContextManager[Track]: ...
 

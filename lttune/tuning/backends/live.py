@@ -1,8 +1,10 @@
 """The backend that times plans on a GPU."""
 
+import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 
 from lttune.cache.entry import Origin, Settings, Source
 from lttune.core.plan import Fit, LtPlan, Plan
@@ -12,11 +14,15 @@ from lttune.cuda import compiling, driver
 from lttune.cuda.checking.timer import Burst, Recording, Timer
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.lt.algorithms import Types, to_raw
-from lttune.cuda.machine import machine_of
+from lttune.cuda.machine import Machine, machine_of
 from lttune.errors import CudaError
 from lttune.ops import operation_of
 from lttune.ops.operation import Rig, Tunable
 from lttune.tuning.backends.backend import Failure, Launches
+
+
+# The host records so many bursts while the GPU runs the last ones.
+_BURSTS_PER_GRAPH = 6
 
 
 class LiveTrack:
@@ -25,9 +31,22 @@ class LiveTrack:
         self._recordings: dict[tuple[Plan, Launches], Recording] = {}
         self._random = random.Random(0)
 
-    def _record(self, plans: Sequence[Plan], launches: Launches) -> Recording:
-        bursts = [Burst(self.rig.launcher(p), launches.timed, launches.untimed) for p in plans]
-        return self._timer.record(bursts, flush=self._cold)
+    def _burst(self, plan: Plan, launches: Launches) -> Burst:
+        return Burst(self.rig.launcher(plan), launches.timed, launches.untimed)
+
+    def _time_in_order(self, plans: Sequence[Plan], launches: Launches) -> list[float]:
+        bursts = [self._burst(plan, launches) for plan in plans]
+        recordings = (
+            self._timer.record(bursts[at : at + _BURSTS_PER_GRAPH], flush=self._cold and not at)
+            for at in range(0, len(bursts), _BURSTS_PER_GRAPH)
+        )
+        return list(itertools.chain(*self._timer.run(recordings)))
+
+    def _recording(self, plan: Plan, launches: Launches) -> Recording:
+        if (plan, launches) not in self._recordings:
+            bursts = [self._burst(plan, launches)]
+            self._recordings[plan, launches] = self._timer.record(bursts, flush=self._cold)
+        return self._recordings[plan, launches]
 
     def _refusal(self, plan: Plan) -> Failure | None:
         try:
@@ -40,24 +59,21 @@ class LiveTrack:
         self._recordings.clear()
         self._timer.reset()
         try:
-            recording = self._record(plans, launches)
+            return list(self._time_in_order(plans, launches))
         except CudaError:
+            self._timer.run([])  # A fault on the GPU is no refusal, and is raised again here.
             # A plan can pass its check and still be refused at launch, which spoils the graph.
             refusals = [self._refusal(plan) for plan in plans]
             rest = [plan for plan, refusal in zip(plans, refusals, strict=True) if not refusal]
-            times = iter(self._timer.run([self._record(rest, launches)])[0] if rest else ())
+            times = iter(self._time_in_order(rest, launches))
             return [refusal or next(times) for refusal in refusals]
-        return list(self._timer.run([recording])[0])
 
     def race(self, plans: Sequence[Plan], launches: Launches, rounds: int) -> list[list[float]]:
-        for plan in plans:
-            if (plan, launches) not in self._recordings:
-                self._recordings[plan, launches] = self._record([plan], launches)
         times: dict[Plan, list[float]] = {plan: [] for plan in plans}
         for _ in range(rounds):
             # The clock drops as the card heats up, so no plan may always run first or last.
             order = self._random.sample(plans, len(plans))
-            results = self._timer.run([self._recordings[plan, launches] for plan in order])
+            results = self._timer.run(self._recording(plan, launches) for plan in order)
             for plan, (time_ms,) in zip(order, results, strict=True):
                 times[plan].append(time_ms)
         return [times[plan] for plan in plans]
@@ -79,24 +95,30 @@ class LiveBackend:
 
     def prepare(self, problems: Sequence[Problem]) -> None:
         builds = [b for p in problems for b in operation_of(p).search_builds(self.gpu, p)]
-        compiling.compile_all(self.gpu, builds)
+        compiling.start(self.gpu, builds)
 
     @contextmanager
     def open(self, problem: Problem) -> Iterator[LiveTrack]:
         operation, settings = self._operations(problem), self._settings
         with self.gpu.active():
             try:
-                space = operation.space(self._machine, problem, settings.workspace_limit_bytes)
+                # The GPU fills the rig and computes its reference while the host finds the space.
                 rig = operation.rig(self.bench, problem, settings)
+                space = operation.space(self._machine, problem, settings.workspace_limit_bytes)
                 self.timer.reset()
                 yield LiveTrack(space, rig, self.timer, cold=not settings.warm)
             except CudaError as error:
                 raise CudaError(f"while tuning {problem}: {error}") from error
 
     def fit(self, problem: Problem, plan: Plan) -> Fit | None:
-        operation = operation_of(problem)
-        fit = operation.fit(self._machine, operation.tuned_call(problem), plan)
-        if fit is None or not isinstance(plan, LtPlan):
-            return fit
-        raw = to_raw(self.gpu, plan, Types(problem.dtype, problem.out_dtype))
-        return Fit(fit.workspace_bytes, fit.waves, raw)
+        return _fit(self._machine, problem, plan)
+
+
+@lru_cache(maxsize=2**13)  # A layer's rows in one of Paddle's buckets have the same probes.
+def _fit(machine: Machine, problem: Problem, plan: Plan) -> Fit | None:
+    operation = operation_of(problem)
+    fit = operation.fit(machine, operation.tuned_call(problem), plan)
+    if fit is None or not isinstance(plan, LtPlan):
+        return fit
+    raw = to_raw(machine.gpu, plan, Types(problem.dtype, problem.out_dtype))
+    return Fit(fit.workspace_bytes, fit.waves, raw)

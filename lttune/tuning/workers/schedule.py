@@ -33,7 +33,7 @@ def ascending(problems: Iterable[Problem]) -> list[Problem]:
 def previews(problems: Iterable[Problem]) -> dict[Problem, list[Problem]]:
     """For the first problem of each form, one problem of that form for each doubling of M.
 
-    Each doubling brings a few more tiles. Compiled only then, they would leave most cores idle.
+    Each doubling brings a few more tiles. They compile while the smaller M are timed.
     """
     forms: dict[Problem, dict[int, Problem]] = defaultdict(dict)
     for problem in problems:

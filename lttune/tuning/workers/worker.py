@@ -33,7 +33,7 @@ class Job:
     problem: Problem
     goals: Sequence[Goal]
     known: Sequence[Plan] = ()  # The winners of an earlier run on this shape.
-    upcoming: Sequence[Problem] = ()  # Those whose kernels to compile first.
+    upcoming: Sequence[Problem] = ()  # Those whose kernels to start compiling.
     lessons: Sequence[Lesson] = ()  # Those of all GPUs of this model, since the worker's last job.
 
 
