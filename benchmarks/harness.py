@@ -20,6 +20,7 @@ from lttune.core.problem import Problem
 from lttune.cuda import driver
 from lttune.cuda.lt import cublaslt
 from lttune.cuda.lt.matmul import Matmul
+from lttune.ops.limits import REACHED
 from lttune.workloads.models import model_layers
 
 REFERENCE_MS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -42,8 +43,9 @@ def model_shapes(model="llama-3.1-8b", ms=REFERENCE_MS):
 
 
 def floor_us(size_bytes, operations):
-    """An H100's yardstick: 3.0 TB/s, and 1,600 trillion 8-bit operations a second."""
-    return max(size_bytes / 3e6, operations / 1.6e9)
+    """An H100's yardstick, for 8-bit operations."""
+    rates = REACHED["NVIDIA H100 80GB HBM3"]
+    return max(size_bytes / rates.bandwidth_gb_s / 1e3, operations / rates.int8_tops / 1e6)
 
 
 def machine():

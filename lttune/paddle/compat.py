@@ -109,7 +109,7 @@ def _time_stored(shapes: list[Shape], path: Path) -> dict[tuple[int, int, int], 
             plan, label = screening.default, "no stored algorithm runs here; default "
             if entry and screening.runs(entry.plan) and track.is_right(entry.plan):
                 plan, label = entry.plan, ""
-            results = Races(track, screening.best_ms).final([plan], plan)
+            results = Races(track, screening.best_ms).duel(plan, plan)
             time_ms = statistics.median(results.times[plan])
         times[shape.m, shape.k, shape.n] = time_ms
         print(f"{problem}: {time_ms:.5f} ms, {label}{plan}")

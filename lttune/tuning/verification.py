@@ -62,7 +62,7 @@ def _slowdown(track: Track, screening: Screening, entry: Entry) -> float | None:
     goal = operation_of(problem).goals([problem])[problem][0]
     races = race.Races(track, screening.best_ms, goal.load_ms)
     for _ in range(_RACES):
-        gain, margin = races.final([plan], default).gain(plan, default)
+        gain, margin = races.duel(plan, default).gain(plan, default)
         if -gain <= max(POWER_SWAY, margin):
             return None
         losses.append(-gain)

@@ -20,7 +20,6 @@ from lttune.ops import operation_of
 from lttune.ops.operation import Rig, Tunable
 from lttune.tuning.backends.backend import Failure, Launches
 
-
 # The host records so many bursts while the GPU runs the last ones.
 _BURSTS_PER_GRAPH = 6
 

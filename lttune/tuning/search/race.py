@@ -2,8 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 from lttune.core.plan import Plan
 from lttune.ops.operation import POWER_SWAY
@@ -14,6 +16,8 @@ from lttune.tuning.backends.backend import Launches, Track
 _BURST_MS, _MAX_LAUNCHES = 1.2, 24
 _HEAT_ROUNDS = 3
 _FINAL_ROUNDS, _MAX_FINAL_ROUNDS = 7, 21
+# A plan drops out once it trails the leader by this much, over the count of rounds so far.
+_HOPELESS = 0.045
 # The default stays unless it loses by this much, and by this many standard errors.
 _MIN_GAIN, _STANDARD_ERRORS = 0.005, 2
 # Launches of this length meet the power limit.
@@ -34,10 +38,23 @@ def noise(samples: Sequence[float]) -> float:
     return _SIGMA_PER_MAD * statistics.median(abs(s - middle) for s in samples) / middle
 
 
+class Field(NamedTuple):
+    """The plans that race for one goal. If `default` is among them, the others must beat it."""
+
+    plans: Sequence[Plan]
+    default: Plan
+
+
 @dataclass(frozen=True)
 class Results:
+    """A plan that dropped out has the times of the first rounds only."""
+
     times: dict[Plan, list[float]]
     is_loaded: bool = False
+
+    @property
+    def rounds(self) -> int:
+        return max(map(len, self.times.values()))
 
     @property
     def is_disturbed(self) -> bool:
@@ -45,16 +62,17 @@ class Results:
         return statistics.fmean(delayed) > _DELAYED_SHARE
 
     def ratios(self, plan: Plan, other: Plan) -> list[float]:
-        return [a / b for a, b in zip(self.times[plan], self.times[other], strict=True)]
+        return [a / b for a, b in zip(self.times[plan], self.times[other], strict=False)]
 
     def ranked(self, plans: Sequence[Plan]) -> list[Plan]:
         """By the median of a plan's time over its round's, which takes out the clock's drift."""
-        paces = [statistics.median(times) for times in zip(*self.times.values(), strict=True)]
+        rounds = self.rounds
+        whole = (times for times in self.times.values() if len(times) == rounds)
+        paces = [statistics.median(times) for times in zip(*whole, strict=True)]
 
-        def score(plan: Plan) -> float:
-            return float(
-                statistics.median(t / p for t, p in zip(self.times[plan], paces, strict=True))
-            )
+        def score(plan: Plan) -> tuple[int, float]:
+            shares = [t / pace for t, pace in zip(self.times[plan], paces, strict=False)]
+            return -len(shares), statistics.median(shares)
 
         return sorted(plans, key=score)
 
@@ -69,11 +87,16 @@ class Results:
             return _LOADED_GAIN
         return POWER_SWAY if min(self.times[default]) >= _POWER_LIMITED_MS else _MIN_GAIN
 
-    def is_settled(self, ranked: Sequence[Plan], default: Plan) -> bool:
-        """Whether even the luckiest plan is far from the lead that a final would ask of it."""
-        if default not in ranked or (needed := self.min_gain(default)) < POWER_SWAY:
-            return False
-        return self.gain(ranked[0], default)[0] < needed / 3
+    def contenders(self, field: Field) -> list[Plan]:
+        """The plans that may yet win, the fastest first."""
+        ranked, default = self.ranked(field.plans), field.default
+        if default in ranked and len(self.times[default]) >= _HEAT_ROUNDS:
+            # Even the luckiest plan may be far from the lead that a long launch needs.
+            needed = self.min_gain(default)
+            if needed >= POWER_SWAY and self.gain(ranked[0], default)[0] < needed / 3:
+                return [default]
+        most = _HOPELESS / self.rounds
+        return [plan for plan in ranked if -self.gain(plan, ranked[0])[0] <= most]
 
     def winner(self, finalists: Sequence[Plan], default: Plan, min_gain: float = 0) -> Plan:
         fastest = self.ranked(finalists)[0]
@@ -83,31 +106,61 @@ class Results:
 
 
 class Races:
-    """Races among plans that take about `time_ms` a launch. `load_ms` is as in a Goal."""
+    """Races among plans that take about `time_ms` a launch. `load_ms` is as in a Goal.
 
-    def __init__(self, track: Track, time_ms: float, load_ms: float = 0) -> None:
-        self._track, self._load_ms = track, load_ms
+    A plan that cannot win drops out early, unless the races are `thorough` or under load.
+    """
+
+    def __init__(
+        self, track: Track, time_ms: float, load_ms: float = 0, thorough: bool = False
+    ) -> None:
+        self._track, self._load_ms, self._drops = track, load_ms, not (thorough or load_ms)
         self._launches = Launches.lasting(_BURST_MS, time_ms, _MAX_LAUNCHES)
         self._burst_ms = time_ms * (self._launches.timed + self._launches.untimed)
 
-    def _start(self, plans: Sequence[Plan], rounds: int) -> Results:
+    def _start(self, plans: Iterable[Plan], rounds: int) -> Results:
+        plans = list(dict.fromkeys(plans))
         loading_rounds = round(self._load_ms / self._burst_ms / len(plans))
         laps = self._track.race(plans, self._launches, max(rounds, loading_rounds))
         last = {plan: times[-rounds:] for plan, times in zip(plans, laps, strict=True)}
         return Results(last, is_loaded=self._load_ms > 0)
 
-    def heat(self, plans: Sequence[Plan]) -> Results:
-        return self._start(plans, _HEAT_ROUNDS)
-
-    def final(self, plans: Sequence[Plan], default: Plan) -> Results:
-        """Fresh rounds, free of the luck that picked the plans; more while the outcome is open."""
-        plans = list(dict.fromkeys([default, *plans]))
-        results = self._start(plans, _FINAL_ROUNDS)
-        while len(results.times[default]) < _MAX_FINAL_ROUNDS:
-            gain, margin = results.gain(results.ranked(plans)[0], default)
-            if not results.min_gain(default) < gain <= margin:
-                break
-            laps = self._track.race(plans, self._launches, _FINAL_ROUNDS)
+    def _go_on(self, results: Results, plans: Iterable[Plan], rounds: int) -> None:
+        """Until these plans have run so many rounds in all."""
+        plans = list(dict.fromkeys(plans))
+        if more := rounds - results.rounds:
+            laps = self._track.race(plans, self._launches, more)
             for plan, times in zip(plans, laps, strict=True):
                 results.times[plan] += times
+
+    def contenders(self, results: Results, field: Field) -> list[Plan]:
+        return results.contenders(field) if self._drops else results.ranked(field.plans)
+
+    def heat(self, fields: Sequence[Field]) -> Results:
+        plans = chain(*(field.plans for field in fields))
+        results = self._start(plans, 1 if self._drops else _HEAT_ROUNDS)
+        left = [self.contenders(results, field) for field in fields]
+        if any(len(plans) > 1 for plans in left):
+            self._go_on(results, chain(*left), _HEAT_ROUNDS)
         return results
+
+    def final(self, fields: Sequence[Field]) -> Results:
+        """Fresh rounds, free of the luck that picked the plans; more while the outcome is open.
+
+        The defaults run to the end. The first field's is the one whose fate may be open.
+        """
+        defaults = [field.default for field in fields]
+        plans = chain(defaults, *(field.plans for field in fields))
+        results = self._start(plans, _HEAT_ROUNDS if self._drops else _FINAL_ROUNDS)
+        left = [*defaults, *chain(*(self.contenders(results, field) for field in fields))]
+        self._go_on(results, left, _FINAL_ROUNDS)
+        while results.rounds < _MAX_FINAL_ROUNDS:
+            gain, margin = results.gain(results.ranked(left)[0], defaults[0])
+            if not results.min_gain(defaults[0]) < gain <= margin:
+                break
+            self._go_on(results, left, results.rounds + _FINAL_ROUNDS)
+        return results
+
+    def duel(self, plan: Plan, default: Plan) -> Results:
+        """A final that both run to its end."""
+        return self.final([Field([plan], default)])

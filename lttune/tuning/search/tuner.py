@@ -1,26 +1,27 @@
 """Tuning one problem: screen, race, check. Nothing here knows any one operation."""
 
 import gc
-import itertools
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
+from itertools import chain, filterfalse, islice
 from typing import NamedTuple
 
 from lttune.cache.columns import timestamp
 from lttune.cache.entry import Entry
 from lttune.core.plan import Fit, Plan
 from lttune.core.problem import Problem
-from lttune.core.space import Space
+from lttune.core.space import Feature, Space
 from lttune.errors import CacheWarning, TuningError
+from lttune.ops.limits import floor_ms
 from lttune.ops.operation import Goal
-from lttune.tuning.backends.backend import Backend, Failure
-from lttune.tuning.search import race
+from lttune.tuning.backends.backend import Backend, Failure, Track
 from lttune.tuning.search.adaptive import AdaptiveSearch, search_all
 from lttune.tuning.search.experience import Experience, Lesson
+from lttune.tuning.search.race import Field, Races, Results, noise
 from lttune.tuning.search.screening import Screening
 
 # For the first goal, which is the one that the runtime uses, and for each further one.
@@ -51,6 +52,16 @@ def _baseline(goal: Goal, space: Space, screening: Screening) -> Plan:
         if fit and fit.workspace_bytes <= goal.probe_workspace_bytes and plan in screening.times:
             return plan
     return screening.default
+
+
+class _Aim(NamedTuple):
+    goal: Goal
+    admits: Callable[[Plan], bool]  # Whether a plan meets all its terms.
+
+
+class _Stage(NamedTuple):
+    fields: Sequence[Field]  # One for each goal.
+    results: Results
 
 
 class Tuned(NamedTuple):
@@ -84,63 +95,82 @@ class Tuner:
                 return entry._replace(checked_for=goal.checked_for, raw=fit.raw)
         return entry
 
+    def _search(
+        self,
+        problem: Problem,
+        space: Space,
+        screening: Screening,
+        aims: Sequence[_Aim],
+        known: Sequence[Plan],
+    ) -> Mapping[Feature, float]:
+        """Screen plans for each goal. Returns the losses to learn from."""
+        if self._exhaustive:
+            search_all(space, screening, [aim.admits for aim in aims])
+            return {}
+        earlier = self._experience
+        search = AdaptiveSearch(space, screening, earlier.losses(problem), earlier.novelty(problem))
+        seeds = [*known, *earlier.seeds(problem)]
+        effort = aims[0].goal.budget.new_ground if earlier.is_new(problem) else _EFFORT[0]
+        if screening.times[screening.default] <= floor_ms(problem, self._backend.origin):
+            effort = 0
+        for place, (goal, admits) in enumerate(aims):
+            search.run(seeds, goal, admits, _EFFORT[1] if place else effort)
+        return search.losses()
+
+    def _race(
+        self, problem: Problem, track: Track, screening: Screening, aims: Sequence[_Aim]
+    ) -> tuple[_Stage, _Stage]:
+        """The heat, and the final. The final's fields hold only plans whose output is right."""
+
+        @cache
+        def is_right(plan: Plan) -> bool:
+            if not (right := track.is_right(plan)):
+                message = f"{plan} gave a wrong result on {problem}, and was left out"
+                warnings.warn(message, CacheWarning, stacklevel=2)
+            return right
+
+        races = Races(track, screening.best_ms, aims[0].goal.load_ms, thorough=self._exhaustive)
+        sizes = _EXHAUSTIVE_HEAT_SIZE if self._exhaustive else _HEAT_SIZE
+        baselines = [_baseline(aim.goal, track.space, screening) for aim in aims]
+        entrants = [
+            Field(list(islice(screening.ranked(aim.admits), sizes[place > 0])), baselines[place])
+            for place, aim in enumerate(aims)
+        ]
+        heat = races.heat(entrants)
+
+        finalists = dict.fromkeys(filter(is_right, [screening.default, *baselines]))
+        for place, aim in enumerate(aims):
+            best = races.contenders(heat, entrants[place])[: _FINAL_SIZE[place > 0]]
+            reserves = filterfalse(best.__contains__, screening.ranked(aim.admits))
+            finalists |= dict.fromkeys(islice(filter(is_right, chain(best, reserves)), len(best)))
+        if not finalists:
+            raise TuningError(f"no plan gives the right result on {problem}")
+        fields = [
+            Field(list(filter(aim.admits, finalists)), baseline)
+            for aim, baseline in zip(aims, baselines, strict=True)
+        ]
+        return _Stage(entrants, heat), _Stage(fields, races.final(fields))
+
     def tune(self, problem: Problem, goals: Sequence[Goal], known: Sequence[Plan] = ()) -> Tuned:
         """`known` are plans to try besides those that experience suggests."""
         with _collector_paused(), self._backend.open(problem) as track:
-            screening, admissions = Screening(track), [self._admission(goal) for goal in goals]
-            losses, novelty = self._experience.losses(problem), self._experience.novelty(problem)
-            search = AdaptiveSearch(track.space, screening, losses, novelty)
-            if self._exhaustive:
-                search_all(track.space, screening, admissions)
-            else:
-                seeds = [*known, *self._experience.seeds(problem)]
-                is_new = self._experience.is_new(problem)
-                for place, goal in enumerate(goals):
-                    is_unseeded = is_new and not place
-                    effort = goal.budget.new_ground if is_unseeded else _EFFORT[place > 0]
-                    search.run(seeds, goal, admissions[place], effort)
-
-            @cache
-            def is_right(plan: Plan) -> bool:
-                if not (right := track.is_right(plan)):
-                    message = f"{plan} gave a wrong result on {problem}, and was left out"
-                    warnings.warn(message, CacheWarning, stacklevel=2)
-                return right
-
-            default = screening.default
-            races = race.Races(track, screening.best_ms, goals[0].load_ms)
-            sizes = _EXHAUSTIVE_HEAT_SIZE if self._exhaustive else _HEAT_SIZE
-            fields = [
-                list(itertools.islice(screening.ranked(admits), sizes[place > 0]))
-                for place, admits in enumerate(admissions)
-            ]
-            heat = races.heat(list(dict.fromkeys(itertools.chain(*fields))))
-            fields = [heat.ranked(field) for field in fields]
-            baselines = [_baseline(goal, track.space, screening) for goal in goals]
-            finalists = list(filter(is_right, dict.fromkeys([default, *baselines])))
-            for place, (field, admits) in enumerate(zip(fields, admissions, strict=True)):
-                if baselines[place] in finalists and heat.is_settled(field, baselines[place]):
-                    continue
-                in_order = itertools.chain(field, screening.ranked(admits))
-                finalists += itertools.islice(filter(is_right, in_order), _FINAL_SIZE[place > 0])
-            if not finalists:
-                raise TuningError(f"no plan gives the right result on {problem}")
-            final = races.final([*finalists, *baselines], default)
-
-            entries = []
-            for goal, admits, baseline in zip(goals, admissions, baselines, strict=True):
-                if eligible := list(filter(admits, finalists)):
-                    winner = final.winner(eligible, baseline, goal.min_gain)
+            screening, aims = Screening(track), [_Aim(g, self._admission(g)) for g in goals]
+            losses = self._search(problem, track.space, screening, aims, known)
+            (entrants, heat), (fields, final) = self._race(problem, track, screening, aims)
+            entries, leaders = [], []
+            for goal, field, entered in zip(goals, fields, entrants, strict=True):
+                if field.plans:
+                    winner = final.winner(*field, goal.min_gain)
                     fit = track.space.fit(winner) or Fit()
-                    entry = self._entry(problem, goal, winner, fit, final, baseline)
+                    entry = self._entry(problem, goal, winner, fit, final, field.default)
                     entries.append(self._with_reach(entry, goals))
-        leaders = [[entry.plan, *field] for entry, field in zip(entries, fields, strict=False)]
+                    leaders.append([winner, *heat.ranked(entered.plans)])
         raced = {plan: statistics.median(ms) for plan, ms in (heat.times | final.times).items()}
-        lesson, results = Lesson(problem, leaders, search.losses()), screening.times | raced
-        return Tuned(entries, lesson, final.is_disturbed, results | screening.failures)
+        results = screening.times | raced | screening.failures
+        return Tuned(entries, Lesson(problem, leaders, losses), final.is_disturbed, results)
 
     def _entry(
-        self, problem: Problem, goal: Goal, plan: Plan, fit: Fit, final: race.Results, default: Plan
+        self, problem: Problem, goal: Goal, plan: Plan, fit: Fit, final: Results, default: Plan
     ) -> Entry:
         time_ms = statistics.median(final.times[plan])
         # From ratios within rounds, so that the speed-up is the one that decided the race.
@@ -154,5 +184,5 @@ class Tuner:
             self._backend.origin,
             timestamp(datetime.now(UTC)),
             _rounded(default_time_ms),
-            round(race.noise(final.times[plan]), 4),
+            round(noise(final.times[plan]), 4),
         )

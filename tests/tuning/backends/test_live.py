@@ -20,7 +20,7 @@ from tests.tuning.recordings import write_ladder
 def test_one_round_of_compiling_serves_a_whole_sweep(monkeypatch, gpu, largest_m):
     DryGpu(monkeypatch, gpu)
     compiled = set()
-    monkeypatch.setattr(compiling, "compile_all", lambda _, builds: compiled.update(builds))
+    monkeypatch.setattr(compiling, "start", lambda _, builds: compiled.update(builds))
     for needs_a_gpu in ("Workbench", "Timer"):
         monkeypatch.setattr(live, needs_a_gpu, lambda _: None)
     shapes = [s for s in Request(model="llama-3.1-8b").shapes() if s.m <= largest_m]

@@ -2,14 +2,16 @@
 
 import math
 import random
+from collections import Counter
 from contextlib import nullcontext
 
 import pytest
 
-from lttune.cache.entry import Origin
+from lttune.cache.entry import Origin, Settings
 from lttune.core.plan import Fit
 from lttune.core.problem import Problem
 from lttune.core.space import Axis, Family, Space
+from lttune.errors import CacheWarning
 from lttune.ops.operation import Goal
 from lttune.tuning.search import race
 from lttune.tuning.search.experience import Experience, Lesson
@@ -156,10 +158,63 @@ def test_the_power_limit_alone_is_no_disturbance():
 
 
 @pytest.mark.parametrize(
-    ("default_ms", "share", "is_settled"), [(1, 0.995, True), (1, 0.98, False), (0.01, 1, False)]
-)
-def test_a_long_launch_needs_no_final_if_nothing_comes_near_the_lead(default_ms, share, is_settled):
-    default, rival = "default", "rival"
-    heat = race.Results({default: [default_ms] * 3, rival: [share * default_ms] * 3})
-    assert heat.is_settled([rival, default], default) == is_settled
-    assert not heat.is_settled([rival], default)
+    ("default_ms", "share", "rounds", "left"),
+    [(1, 0.995, 3, [DEFAULT]), (1, 0.995, 1, [FAST, DEFAULT]), (1, 0.987, 3, [FAST, DEFAULT]),
+     (0.01, 0.995, 3, [FAST, DEFAULT]), (1, 0.97, 1, [FAST, DEFAULT]), (1, 0.97, 3, [FAST]),
+     (1, 1.06, 1, [DEFAULT])],
+)  # fmt: skip
+def test_who_may_yet_win(default_ms, share, rounds, left):
+    heat = race.Results({DEFAULT: [default_ms] * rounds, FAST: [share * default_ms] * rounds})
+    assert heat.contenders(race.Field([FAST, DEFAULT], DEFAULT)) == left
+    assert heat.contenders(race.Field([FAST], DEFAULT)) == [FAST]
+
+
+def test_a_plan_that_dropped_out_never_ranks_above_one_that_stayed():
+    results = race.Results({FAST: [0.9], DEFAULT: [1.0, 1.0, 1.0]})
+    assert results.ranked([FAST, DEFAULT]) == [DEFAULT, FAST]
+
+
+class CountingGpu(SimulatedGpu):
+    def __init__(self, times_ms, origin=SimulatedGpu.origin, wrong=()):
+        super().__init__(times_ms, CLOCKS["steady"], noise=0, seed=0)
+        self.origin, self._wrong, self.rounds = origin, wrong, Counter()
+
+    def race(self, plans, launches, rounds):
+        self.rounds.update(dict.fromkeys(plans, rounds))
+        return super().race(plans, launches, rounds)
+
+    def is_right(self, plan):
+        return plan not in self._wrong
+
+    def tuned(self, problem=None, exhaustive=False):
+        return Tuner(self, exhaustive, Experience()).tune(problem or Problem(*SHAPE), [Goal()])
+
+
+def test_slow_plans_drop_out_and_the_winner_still_runs_a_whole_final_against_the_default():
+    near, behind, slow = RIVALS[:3]
+    times_ms = {DEFAULT: 1.0, FAST: 0.9, near: 0.905, behind: 0.925, slow: 0.99}
+    gpu, thorough = CountingGpu(times_ms), CountingGpu(times_ms)
+    assert gpu.tuned().entries[0].plan == thorough.tuned(exhaustive=True).entries[0].plan == FAST
+    assert gpu.rounds == {FAST: 3 + 7, near: 3 + 7, behind: 3, slow: 1, DEFAULT: 1 + 7}
+    assert thorough.rounds == {FAST: 10, near: 10, behind: 10, slow: 3, DEFAULT: 10}
+
+
+def test_a_wrong_plan_that_outran_all_others_leaves_the_win_to_the_next():
+    gpu = CountingGpu({DEFAULT: 1.0, FAST: 0.9, RIVALS[0]: 0.1}, wrong=RIVALS[:1])
+    with pytest.warns(CacheWarning, match="gave a wrong result"):
+        assert gpu.tuned().entries[0].plan == FAST
+
+
+@pytest.mark.parametrize(
+    ("gpu", "warm", "gb_s", "stops"),
+    [("NVIDIA H100 80GB HBM3", False, 3010, True), ("NVIDIA H100 80GB HBM3", False, 2900, False),
+     ("NVIDIA H100 80GB HBM3", True, 3010, False), ("NVIDIA H200", False, 3010, False),
+     ("NVIDIA H200", False, 4801, True), ("an unknown GPU", False, 10**6, False)],
+)  # fmt: skip
+def test_the_search_stops_where_the_default_is_at_the_floor(gpu, warm, gb_s, stops):
+    default_ms = (8192 + 8192 * 8192 + 4 * 8192) / gb_s / 1e6
+    times_ms = {DEFAULT: default_ms} | dict.fromkeys(RIVALS, 1.1 * default_ms)
+    simulated = CountingGpu(times_ms, Origin(gpu=gpu, settings=Settings(warm=warm)))
+    tuned = simulated.tuned(Problem(1, 8192, 8192))
+    assert (list(tuned.results) == [DEFAULT]) == stops
+    assert tuned.entries[0].plan == DEFAULT
