@@ -65,7 +65,8 @@ class DryGpu:
             scratch=self._lend,
             release=self.lent.remove,
         )
-        monkeypatch.setattr(arrays, "kind_of", lambda _: kind)
+        for module in arrays, glue:
+            monkeypatch.setattr(module, "kind_of", lambda _: kind)
         self.kind = kind
 
     def _lend(self, _size, _stream):

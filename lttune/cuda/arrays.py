@@ -151,9 +151,6 @@ def describe(
     """The library of the first array, and each one's layout, alignment in bytes and address."""
     first_type: type = type(given[0])
     kind, count = kind_of(first_type), len(given)
-    if count == 1:
-        address = kind.address(given[0])
-        return kind, (kind.layout(given[0]),), (gcd(address, FULL_ALIGNMENT),), [address]
     array_type, layout_of, address_of = kind.array_type, kind.layout, kind.address
     layouts: list[Layout | type | None] = [None] * count
     addresses, bits = [0] * count, 0

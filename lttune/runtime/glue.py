@@ -5,10 +5,12 @@ GEMM with `constant_weights` fetch those meanwhile.
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from math import gcd
 from typing import Any, NamedTuple
 
+from lttune.core.call import FULL_ALIGNMENT
 from lttune.cuda import driver
-from lttune.cuda.arrays import dense_strides, describe
+from lttune.cuda.arrays import dense_strides, describe, kind_of
 from lttune.cuda.driver import Gpu
 from lttune.errors import ArgumentError
 from lttune.kernels import quantize as quantize_kernel
@@ -38,10 +40,7 @@ def _prepare(bind: Callable[..., Glue], names: Any, *described: Any) -> tuple[An
 def run_glue(
     bind: Callable[..., Glue], names: type, given: tuple[Any, ...], options: tuple[Hashable, ...]
 ) -> tuple[Any, ...]:
-    """`given` are the fields of the named tuple `names`. `bind` gets a GPU, Arguments and options.
-
-    An eager model's speed is the host's, so a call pays only for the arrays that it has.
-    """
+    """`given` has the fields of the named tuple `names`. `bind` gets a GPU, Arguments, options."""
     kind, layouts, alignments, at = describe(given)
     prepared = _prepare(bind, names, kind, layouts, alignments, options)
     gpu, numbers, allocations, launch, results = prepared
@@ -59,14 +58,16 @@ def run_glue(
     return results(outputs)  # type: ignore[no-any-return]
 
 
-_Dynamic = namedtuple("_Dynamic", "x")
-_Static = namedtuple("_Static", "x x_scale x_zero_point")
+_Plain = namedtuple("_Plain", "x")
+_Floats = namedtuple("_Floats", "x x_scale x_zero_point")
 _Normed = namedtuple("_Normed", "x norm_weight residual")
 _Weighted = namedtuple("_Weighted", "x weights")
 
 
-def _quantizing(gpu: Gpu, given: Arguments, *options: Any) -> Glue:
-    call = quantize_call(given, *options)
+def _quantizing(gpu: Gpu, given: Arguments, dtype: Any, eps: float | None, *flags: Any) -> Glue:
+    pad, per_tensor, asymmetric, rotate, constant_weights = map(bool, flags)
+    scheme = per_tensor, asymmetric or given.has("x_zero_point"), rotate, dtype
+    call = quantize_call(given, pad, *scheme, eps, constant_weights)
     outputs = quantize_kernel.outputs(call)
     late = *given.layouts._fields, *outputs
     glue = Glue([*outputs.values()], quantize_kernel.bind(gpu, call, late) if call.m else None)
@@ -104,12 +105,20 @@ def quantize(
     A GEMM with `constant_weights` that follows starts to fetch them once all work before this call
     has ended. With `constant_weights` here too, it does not wait for that.
     """
-    is_asymmetric = bool(asymmetric) or x_zero_point is not None
-    early = bool(constant_weights)
-    options = bool(pad), bool(per_tensor), is_asymmetric, bool(rotate), dtype, None, early
-    if x_scale is None and x_zero_point is None:
-        return run_glue(_quantizing, _Dynamic, (x,), options)
-    return run_glue(_quantizing, _Static, (x, x_scale, x_zero_point), options)
+    options = dtype, None, pad, per_tensor, asymmetric, rotate, constant_weights
+    if x_scale is None and x_zero_point is None and not (asymmetric or per_tensor or pad):
+        # For the usual call, run_glue written out: that spares the host a fifth of its time.
+        x_type: type = type(x)
+        kind = kind_of(x_type)
+        at, address = kind.address(x), kind.address
+        gpu, _, (like_x, like_scales), launch, _ = _prepare(
+            _quantizing, _Plain, kind, (kind.layout(x),), (gcd(at, FULL_ALIGNMENT),), options
+        )
+        if launch and kind.is_current(gpu.index):
+            values, scales = kind.empty(*like_x), kind.empty(*like_scales)
+            launch(kind.stream(gpu.index), (at, address(values), address(scales)))
+            return values, scales
+    return run_glue(_quantizing, _Floats, (x, x_scale, x_zero_point), options)
 
 
 def norm_quantize(
@@ -132,7 +141,7 @@ def norm_quantize(
     """
     if not isinstance(eps, int | float):
         raise ArgumentError(f"eps must be a number, not {eps!r}")
-    options = bool(pad), False, bool(asymmetric), bool(rotate), dtype, eps, bool(constant_weights)
+    options = dtype, eps, pad, False, asymmetric, rotate, constant_weights
     return run_glue(_quantizing, _Normed, (x, norm_weight, residual), options)
 
 
