@@ -82,7 +82,7 @@ extern "C" __global__ void checksum_output(const Check args) {
 }
 
 // The reference shares no code with the kernels that it judges, and uses no tensor core.
-__device__ inline uint32_t expected_bits(const Check& args, int sum, int token, int channel) {
+__device__ __noinline__ uint32_t expected_bits(const Check& args, int sum, int token, int channel) {
   if (args.dtype == Dtype::int32) return sum;
   const float value = __fmul_rn(__fmul_rn(sum, args.w_scale[channel]), args.x_scale[token]);
   if (args.dtype == Dtype::float32) return __float_as_uint(value);
@@ -119,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) checksum_reference(const 
       w[across][row] = four_bytes(args, args.w, args.n, first_channel + row, k + 4 * across);
     }
     __syncthreads();
-#pragma unroll
+#pragma unroll 2
     for (int word = 0; word < kSide; ++word) {
 #pragma unroll
       for (int i = 0; i < kEach * kEach; ++i) {

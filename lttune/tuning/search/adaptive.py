@@ -12,7 +12,7 @@ from lttune.ops.operation import Goal
 from lttune.tuning.backends.backend import Launches
 from lttune.tuning.search.screening import Screening
 
-# Past the nearest seeds, those whose tile is expected to lose much are passed over.
+# Seeds past the nearest are timed as far as the budget goes, unless their tile should lose much.
 _NEAR_SEEDS, _MAX_SEEDS = 12, 32
 _BATCH = 20
 # Losses are logs of a time over the winner's. One that nobody has measured is taken to be small,
@@ -168,14 +168,15 @@ class AdaptiveSearch:
         def is_open(plan: Plan) -> bool:
             return plan not in screening and goal.can_express(plan) and space.fit(plan) is not None
 
-        def has_time() -> bool:
+        def left_ms() -> float:
             total_ms = goal.budget.total_ms(screening.best_ms, self._novelty)
-            return screening.spent_ms - started_ms < effort * total_ms
+            return effort * total_ms - (screening.spent_ms - started_ms)
 
-        hints = list(filter(is_open, space.hints))
         carried = list(itertools.islice(filter(is_open, seeds), _MAX_SEEDS))
+        near = [*filter(is_open, space.hints), *carried[:_NEAR_SEEDS]]
         distant = itertools.filterfalse(self._has_hopeless_tile, carried[_NEAR_SEEDS:])
-        self._time(list(dict.fromkeys([*hints, *carried[:_NEAR_SEEDS], *distant])))
+        room = max(0, int(left_ms() / screening.cost_ms(screening.best_ms)) - len(near))
+        self._time(list(dict.fromkeys([*near, *itertools.islice(distant, room)])))
 
         moves = [
             _Move((family.name, family.axes[0].names, value))
@@ -183,7 +184,7 @@ class AdaptiveSearch:
             for value in family.axes[0].values
         ]
         expanded: set[Plan] = set()
-        while has_time():
+        while left_ms() > 0:
             parents = list(self._parents(admits))
             for parent in [parent for parent in parents if parent not in expanded]:
                 expanded.add(parent)

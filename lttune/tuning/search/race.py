@@ -13,7 +13,7 @@ from lttune.tuning.backends.backend import Launches, Track
 
 # Long enough that large GEMMs meet the power limit, as they do in a model, where it changes their
 # order. Short enough that all the plans of a round meet it alike.
-_BURST_MS, _MAX_LAUNCHES = 1.2, 24
+_BURST_MS, _MAX_LAUNCHES = 1.2, 16
 _HEAT_ROUNDS = 3
 _FINAL_ROUNDS, _MAX_FINAL_ROUNDS = 7, 21
 # A plan drops out once it trails the leader by this much, over the count of rounds so far.
