@@ -143,19 +143,16 @@ class Workbench:
             runtime.memcpy(host.ctypes.data, address, size_bytes, runtime.memcpyDeviceToHost)
         return host.tobytes()
 
-    def checksums(self, call: Call, at: Operands[int], of_reference: bool) -> int:
-        """Start a checksum of each row of the output, or of the right one, which is never stored.
-
-        Returns the address of their 8 bytes each.
-        """
+    def checksums(self, call: Call, at: Operands[int], of_reference: bool) -> bytes:
+        """A checksum of each row of the output, or of the right one, which is never stored."""
         m, k, n = call.m, call.k, call.n
         tiles = math.ceil(m / _CHECKED_TILE) * math.ceil(n / _CHECKED_TILE)
         kernel, blocks = ("checksum_reference", tiles) if of_reference else ("checksum_output", m)
-        sums, dtype = self.zeros(kernel, 8 * m), DTYPE_NUMBERS[call.out_dtype]
+        sums, dtype = self.zeros("checksums", 8 * m), DTYPE_NUMBERS[call.out_dtype]
         arrays = {name: getattr(at, name) for name in ("x", "w", "out", "w_scale", "x_scale")}
         sizes = {"m": m, "k": k, "n": n, "stride": call.x_stride}
         self.launch(kernel, blocks, BUILD, **arrays | sizes, checksums=sums, dtype=dtype)
-        return sums
+        return self.download(sums, 8 * m)
 
 
 def output_bytes(problem: Problem) -> int:

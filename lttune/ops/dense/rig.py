@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from lttune.cache.entry import Settings
@@ -46,15 +47,10 @@ class GemmRig(ABC):
         )
         self._at = addresses(x=x, w=w, out=out, **bench.random_terms(self._call))
         self._scratch_bytes = scratch_bytes
-        self._start_reference()
 
     @abstractmethod
     def _checking_bytes(self) -> dict[str, int]:
         """The large buffers that the check needs."""
-
-    @abstractmethod
-    def _start_reference(self) -> None:
-        """The host does not wait for it."""
 
     @abstractmethod
     def _output_is_right(self) -> bool: ...
@@ -87,24 +83,24 @@ class Int8Rig(GemmRig):
     def _checking_bytes(self) -> dict[str, int]:
         return {}
 
-    def _start_reference(self) -> None:
-        self._expected = self._bench.checksums(self._call, self._at, of_reference=True)
+    @cached_property
+    def _expected(self) -> bytes:
+        return self._bench.checksums(self._call, self._at, of_reference=True)
 
     def _output_is_right(self) -> bool:
-        found = self._bench.checksums(self._call, self._at, of_reference=False)
-        download, size_bytes = self._bench.download, 8 * self._call.m
-        return download(found, size_bytes) == download(self._expected, size_bytes)
+        return self._bench.checksums(self._call, self._at, of_reference=False) == self._expected
 
 
 class FloatRig(GemmRig):
     def _checking_bytes(self) -> dict[str, int]:
         return {reference.BUFFER: reference.reference_bytes(self._problem, self._problem.m)}
 
-    def _start_reference(self) -> None:
+    @cached_property
+    def _reference(self) -> Reference:
         p, at = self._problem, self._at
         strides = 1, p.k, self._call.variant.row_scales
         product = Product(p.m, at.x, at.w, *strides, at.w_scale, at.x_scale, at.bias)
-        self._reference = Reference(self._bench, p, p.m, [product])
+        return Reference(self._bench, p, p.m, [product])
 
     def _output_is_right(self) -> bool:
         return self._reference.matches(self._at.out, self._problem.k)

@@ -101,9 +101,8 @@ class LiveBackend:
         operation, settings = self._operations(problem), self._settings
         with self.gpu.active():
             try:
-                # The GPU fills the rig and computes its reference while the host finds the space.
-                rig = operation.rig(self.bench, problem, settings)
                 space = operation.space(self._machine, problem, settings.workspace_limit_bytes)
+                rig = operation.rig(self.bench, problem, settings)
                 self.timer.reset()
                 yield LiveTrack(space, rig, self.timer, cold=not settings.warm)
             except CudaError as error:

@@ -138,6 +138,7 @@ class Tuner:
         ]
         heat = races.heat(entrants)
 
+        # The reference runs here, not sooner: it rests the tensor cores, so the clock recovers.
         finalists = dict.fromkeys(filter(is_right, [screening.default, *baselines]))
         for place, aim in enumerate(aims):
             best = races.contenders(heat, entrants[place])[: _FINAL_SIZE[place > 0]]
