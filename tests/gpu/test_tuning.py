@@ -76,10 +76,10 @@ def test_the_check_notices_one_wrong_byte_and_an_unwritten_output(cupy, op, dtyp
 def test_a_refused_plan_does_not_spoil_its_batch():
     with LiveBackend(Settings()).open(Problem(64, 512, 512)) as track:
         good = track.space.hints[0]
-        first, refused, last = track.screen([good, LtPlan(9999), good], Launches(2, 1))
+        *first, refused, last = track.screen([*[good] * 13, LtPlan(9999), good], Launches(2, 1))
     assert isinstance(refused, Failure)
-    assert first > 0
-    assert last > 0
+    assert len(first) == 13
+    assert min(*first, last) > 0
 
 
 def test_cluster_shapes_are_searched_only_where_they_are_read(gpu):
