@@ -73,6 +73,7 @@ def _quantizing(gpu: Gpu, given: Arguments, dtype: Any, eps: float | None, *flag
     glue = Glue([*outputs.values()], quantize_kernel.bind(gpu, call, late) if call.m else None)
     if call.values_stride == call.k and "ranges" not in outputs:
         return glue
+    # The caller sees neither the padding nor the scratch memory.
     count = len(outputs) - ("ranges" in outputs)
     return glue._replace(results=lambda made: (made[0][:, : call.k], *made[1:count]))
 

@@ -84,3 +84,16 @@ def test_quantize_pads_only_if_asked(dry, torch):
     fields = dry.launches[-1].fields
     assert (fields["scales"], fields["zero_points"]) == (scales.data_ptr(), zero_points.data_ptr())
     assert (fields["x_scale.data"], fields["x_zero_point.data"]) == (0x3F000000, 2**32 - 1)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_usual_quantize_launches_what_the_general_path_does(dry, torch, offset):
+    x = torch.ones(3, 80)[:, offset : offset + 64]
+    for pad in False, True:  # These rows need no padding.
+        values, scales = lttune.quantize(x, pad=pad)
+        fields = dry.launches[-1].fields
+        made = [fields.pop(name) for name in ("values", "scales")]
+        assert made == [values.data_ptr(), scales.data_ptr()]
+    assert dry.launches[0] == dry.launches[1]
+    assert [part.shape for part in lttune.quantize(x[:0])] == [(0, 64), (0,)]
+    assert len(dry.launches) == 2

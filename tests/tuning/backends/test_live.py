@@ -17,7 +17,7 @@ from tests.tuning.recordings import write_ladder
 
 @pytest.mark.parametrize("gpu", [A100, H100], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("largest_m", [8, 32768])
-def test_one_round_of_compiling_serves_a_whole_sweep(monkeypatch, gpu, largest_m):
+def test_a_sweep_starts_to_compile_all_that_it_will_need(monkeypatch, gpu, largest_m):
     DryGpu(monkeypatch, gpu)
     compiled = set()
     monkeypatch.setattr(compiling, "start", lambda _, builds: compiled.update(builds))

@@ -12,7 +12,7 @@ from lttune.core.plan import Fit
 from lttune.core.problem import Problem
 from lttune.core.space import Axis, Family, Space
 from lttune.errors import CacheWarning
-from lttune.ops.operation import Goal
+from lttune.ops.operation import Budget, Goal
 from lttune.tuning.search import race
 from lttune.tuning.search.experience import Experience, Lesson
 from lttune.tuning.search.tuner import Tuner
@@ -135,6 +135,15 @@ def test_distant_seeds_are_not_timed_if_their_tile_was_far_behind():
     experience.learn(Lesson(problem, [RIVALS[:1]], losses))
     tuned = Tuner(gpu, False, experience).tune(problem, [Goal()], known=RIVALS)
     assert set(tuned.results) == {DEFAULT, *RIVALS[:12]}
+
+
+@pytest.mark.parametrize(("launches", "timed"), [(5, 12), (20.5, 20), (100, 32)])
+def test_distant_seeds_are_timed_only_as_far_as_the_budget_goes(launches, timed):
+    gpu = SimulatedGpu({DEFAULT: 100.0} | dict.fromkeys(RIVALS, 101.0), CLOCKS["steady"], 0, 0)
+    gpu.space.families = []
+    goal = Goal(budget=Budget(launches=launches, new_ground=1))
+    tuned = Tuner(gpu, False, Experience()).tune(Problem(*SHAPE), [goal], known=RIVALS)
+    assert set(tuned.results) == {DEFAULT, *RIVALS[:timed]}
 
 
 def test_noise_is_a_relative_deviation_that_ignores_an_outlier():
