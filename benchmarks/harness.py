@@ -100,10 +100,8 @@ class Operands:
             if int(abs(bits - expected).max()) > 1:
                 raise SystemExit(f"{name} disagrees with lttune on {(self.m, self.k, self.n)}")
 
-    def algo_side(self, algo=None):
-        """A raw cuBLASLt algorithm; by default the heuristic's first, just as it returns it."""
-        if algo is None:
-            algo = self.matmul.heuristic_algos(WORKSPACE_BYTES, 1)[0]
+    def algo_side(self, algo):
+        """A raw cuBLASLt algorithm."""
         workspace = self.workspace
         launch = self.matmul.launcher(algo, workspace.size)
         x, y = self.x.data.ptr, self.sums.data.ptr
