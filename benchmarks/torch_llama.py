@@ -1,4 +1,4 @@
-"""The README's recipe against bf16, in transformers' `generate`, on Llamas with random weights.
+"""Converted models against bf16, in transformers' `generate`, on Llamas with random weights.
 
 python -m benchmarks.torch_llama [eager] [compiled]
 
@@ -27,6 +27,7 @@ SIZES = {
     "1B": EIGHT_B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "8B": EIGHT_B | {"num_hidden_layers": 32},
 }
+RECIPES = {"glue": {"glue": True}, "fuse": {"fuse": True}}  # The first is the README's.
 
 
 def llama(size):
@@ -61,33 +62,31 @@ def show(label, times):
 def eager(size, cache):
     bf16 = llama(size)
 
-    def converted(**options):
+    def converted(options):
         sharing = copy.deepcopy(bf16, {id(t): t for t in (*bf16.parameters(), *bf16.buffers())})
         lttune.torch.tune(
             model := lttune.torch.convert(sharing, **options), cache, m=(*BATCHES, PREFILL)
         )
         return model
 
-    ours, glued = converted(fuse=True), converted(glue=True)
+    models = {name: converted(options) for name, options in RECIPES.items()}
     tokens = torch.randint(1000, (1, 64), device="cuda")
-    if not torch.equal(ours(tokens).logits, plain_twin(ours)(tokens).logits):
+    logits = {name: model(tokens).logits for name, model in models.items()}
+    if not torch.equal(logits["fuse"], plain_twin(models["fuse"])(tokens).logits):
         raise SystemExit("the logits differ from plain PyTorch's with the same quantisation")
     # Random weights magnify what rounds differently. Unrelated logits would give 1.4.
-    harness.check_close({"lttune": ours(tokens).logits, "glue": glued(tokens).logits}, 0.5)
+    harness.check_close(logits, 0.5)
+    models["bf16"] = bf16
     cases = {f"batch {batch}": (batch, PROMPT, NEW_TOKENS // 4) for batch in BATCHES}
     for label, sizes in (cases | {"prefill": (1, PREFILL, 1)}).items():
-        sides = {
-            "lttune": partial(generate_ms, ours, *sizes),
-            "glue": partial(generate_ms, glued, *sizes),
-            "bf16": partial(generate_ms, bf16, *sizes),
-        }
+        sides = {name: partial(generate_ms, model, *sizes) for name, model in models.items()}
         show(f"{size}, eager, {label}", remote.race(sides, ROUNDS))
 
 
 class Compiled:
     def __init__(self, side, batch):
         model = llama("8B")
-        self._model = lttune.torch.convert(model, fuse=True) if side == "lttune" else model
+        self._model = lttune.torch.convert(model, **RECIPES[side]) if side in RECIPES else model
         torch.cuda.empty_cache()
         self._sizes = batch, PROMPT, NEW_TOKENS
         self.ms()
@@ -103,18 +102,14 @@ class Compiled:
         return float((found - expected).norm() / expected.norm())
 
 
-def compiled(cache):
-    started = {
-        (side, batch): remote.start(Compiled, side, batch, LTTUNE_CACHE=cache)
-        for side in ("lttune", "bf16")
-        for batch in BATCHES
-    }
+def compiled(batch, cache):
+    names = (*RECIPES, "bf16")
+    started = {name: remote.start(Compiled, name, batch, LTTUNE_CACHE=cache) for name in names}
     with remote.ending(started):
-        errors = {key: ask("error") for key, ask in started.items()}
-        print("compiled against eager logits:", {key: round(e, 3) for key, e in errors.items()})
-        for batch in BATCHES:
-            sides = {side: partial(started[side, batch], "ms") for side in ("lttune", "bf16")}
-            show(f"8B, compiled, batch {batch}", remote.race(sides, ROUNDS))
+        errors = {name: ask("error") for name, ask in started.items()}
+        print("compiled against eager logits:", {name: round(e, 3) for name, e in errors.items()})
+        sides = {name: partial(ask, "ms") for name, ask in started.items()}
+        show(f"8B, compiled, batch {batch}", remote.race(sides, ROUNDS))
     # Compiling changes how the steps between the layers round. Unrelated logits would give 1.4.
     if not max(errors.values()) < 0.3:
         raise SystemExit("a compiled model disagrees with its eager self")
@@ -124,7 +119,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help="eager or compiled; default: both")
     parts = parser.parse_args().parts or ("eager", "compiled")
-    print(harness.machine())
+    print(harness.machine(), "with transformers", transformers.__version__)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/cache.csv"
         for size in SIZES if "eager" in parts else ():
@@ -133,4 +128,5 @@ if __name__ == "__main__":
         if "compiled" in parts:
             shapes = harness.model_shapes(ms=BATCHES)
             lttune.tune(shapes, op="gemm_dequant", constant_weights=True, path=path)
-            compiled(path)
+            for batch in BATCHES:
+                compiled(batch, path)

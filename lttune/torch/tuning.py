@@ -37,10 +37,11 @@ def _run_experts(layer: Int8Experts, x: Tensor) -> Tensor:
     return layer.forward(x, chosen, chosen.to(x.dtype))
 
 
-def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
+def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], object]]:
     """Each different call that the model makes, and a function that makes it."""
-    joined = {part: join for join in joins(model) for part in join.parts.values()}
-    gemms: dict[_Gemm, Callable[[Tensor], Tensor]] = {}
+    owners = joins(model)
+    joined = {part: join for join in owners for part in join.parts.values()}
+    gemms: dict[_Gemm, Callable[[Tensor], object]] = {}
     for layer in layers_of(model).values():
         if isinstance(layer, Int8Experts):
             stacks = [layer.get_buffer(name) for name in STACKS]
@@ -52,8 +53,10 @@ def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], Tensor]]:
             runner = joined.get(layer, layer)
             form = _Form(layer.weight_scale.device, tuple(layer._problem.items()))
             sizes = ((layer.in_features, runner.out_features),)
-            gemm = _Gemm(form, sizes, 1, (layer.scheme, runner.bias is not None, layer.cache))
-            gemms[gemm] = runner.forward
+            owner = owners.get(runner)
+            kind = layer.scheme, runner.bias is not None, layer.cache, type(owner)
+            run = layer.forward if owner is None else partial(owner._run_every_way, runner)
+            gemms[_Gemm(form, sizes, 1, kind)] = run
     return gemms
 
 

@@ -1,5 +1,6 @@
 """Giving the owner of siblings the `forward` that joins them, and keeping its joins current."""
 
+import itertools
 import logging
 import warnings
 from collections import Counter
@@ -57,6 +58,16 @@ class Owner(nn.Module):  # type: ignore[misc]
             return Normed(x, weight, recognizing.norm_eps(norm))
         return norm(x)
 
+    def _run_every_way(self, join: Join, x: Tensor) -> None:
+        """With and without each piece of glue that `forward` may hand to the join."""
+        is_pair = join.takes_gate and len(join.parts) == 2
+        gates = {"", *(child.gate for child in self._unfused[1] if is_pair)}
+        inputs: list[Tensor | Normed] = [x]
+        if self._glued and self._normed_parameter and join.takes_norm:
+            inputs.append(Normed(x, x.new_ones(x.shape[-1]), 1e-6))
+        for given, gate in itertools.product(inputs, gates):
+            join.forward(given, gate)
+
     def _join(self, *_: Any) -> None:
         joins = list(self._joins) or [_unjoined] * len(self._groups)
         for index, names in enumerate(self._groups):
@@ -107,10 +118,10 @@ def _rejoin(module: nn.Module, _: Any) -> None:
         module._join()
 
 
-def joins(model: nn.Module) -> list[Join]:
-    """Those that run."""
+def joins(model: nn.Module) -> dict[Join, Owner]:
+    """Those that run, and their owners."""
     owners = [module for module in model.modules() if isinstance(module, Owner)]
-    return [j for each in owners for j in each._joins if isinstance(j, Join) and j.is_current(each)]
+    return {j: o for o in owners for j in o._joins if isinstance(j, Join) and j.is_current(o)}
 
 
 def _children(module: nn.Module, places: Counter[nn.Module], glue: bool) -> tuple[Child, ...]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from lttune.torch import convert
+from lttune.torch import convert, warm_up
 from lttune.torch.fusion import joining
 from tests.torch.models import FAMILIES, error, logits, tiny
 
@@ -47,8 +47,11 @@ def test_every_family_computes_what_it_did(family):
     ],
 )
 def test_what_moves_into_the_kernels(family, block, glued):
-    logits(convert(tiny(family), glue=True))
+    logits(model := convert(tiny(family), glue=True))
     assert glued == 2 * block
+    glued.clear()
+    warm_up(model, [3])
+    assert set(glued) >= set(block)
 
 
 def test_fuse_alone_moves_nothing_and_glue_can_follow_it(glued):
