@@ -39,9 +39,22 @@ def ending(remotes):
 
 
 def race(sides, rounds):
-    """The median of what each side returns. They take turns, and a first round warms up."""
+    """What each side returns in each round. They take turns, and a first round warms up."""
     found = {name: [] for name in sides}
     for _ in range(1 + rounds):
         for name in random.sample(list(sides), len(sides)):
             found[name].append(sides[name]())
-    return {name: statistics.median(values[1:]) for name, values in found.items()}
+    return {name: values[1:] for name, values in found.items()}
+
+
+def speedup(times, peer, name):
+    """The median of each round's ratio.
+
+    A shared host's speed jumps by a fifth for many rounds at a time, so two sides' medians may
+    come from different speeds.
+    """
+    return statistics.median(a / b for a, b in zip(times[peer], times[name], strict=True))
+
+
+def medians(times):
+    return ", ".join(f"{name} {statistics.median(ms):.2f} ms" for name, ms in times.items())

@@ -51,11 +51,8 @@ def generate_ms(*arguments, **options):
 
 
 def show(label, times):
-    figures = ", ".join(f"{name} {ms:.1f} ms" for name, ms in times.items())
-    gains = ", ".join(
-        f"{name} {times['bf16'] / ms:.3f}" for name, ms in times.items() if name != "bf16"
-    )
-    print(f"{label}: {figures}; bf16 over {gains}", flush=True)
+    gains = ", ".join(f"{name} {remote.speedup(times, 'bf16', name):.3f}" for name in RECIPES)
+    print(f"{label}: {remote.medians(times)}; bf16 over {gains}", flush=True)
 
 
 @torch.no_grad()

@@ -2,9 +2,10 @@
 
 python -m benchmarks.vllm_engine [--dtype fp8]
 
-The three engines share the card, each in processes of its own, and are timed in turn. They are
-compiled and run CUDA graphs. lttune must be installed, for its entry point. A decode step's time is
-the difference between a long and a short generation, over the difference in their lengths.
+The engines share the card, each in processes of its own, and are timed in turn. `twin` is a second
+stock engine, which shows the noise. They are compiled and run CUDA graphs. lttune must be
+installed, for its entry point. A decode step's time is the difference between a long and a short
+generation, over the difference in their lengths.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 from benchmarks import remote
@@ -22,6 +24,7 @@ from benchmarks.vllm_settings import LOOPBACK
 from lttune.core.resources import data_folder
 
 BATCHES, PREFILL, PROMPT, SHORT, LONG = (1, 16, 64, 256), 2048, 32, 8, 56
+NOISY = (256, "prefill")  # The first waits for the host, and the second is a single step.
 
 
 def w8a8(dtype):
@@ -92,8 +95,8 @@ class Engine:
             load_format="dummy",
             skip_tokenizer_init=True,
             attention_backend="TRITON_ATTN",
-            gpu_memory_utilization=0.25,
-            kv_cache_memory_bytes=4 << 30,
+            gpu_memory_utilization=0.2,
+            kv_cache_memory_bytes=3328 << 20,  # The largest batch fits, and so do four engines.
             max_model_len=2 * PREFILL,
             max_num_seqs=max(BATCHES),
             enable_prefix_caching=False,
@@ -185,14 +188,20 @@ def check_agreement(engines):
 
 
 def race(engines, rounds):
-    gains = []
+    pairs = ("stock", "lttune"), ("stock", "twin"), ("bf16", "lttune")
+    gains = {pair: [] for pair in pairs}
+
+    def show(label, figure):
+        ratios = (f"{a} over {b} {figure(found):.3f}" for (a, b), found in gains.items())
+        print(f"{label}; {', '.join(ratios)}", flush=True)
+
     for case in *BATCHES, "prefill":
         sides = {name: partial(ask, "wall_ms", case) for name, ask in engines.items()}
-        wall = remote.race(sides, rounds * (3 if case == "prefill" else 1))
-        gains.append(wall["stock"] / wall["lttune"])
-        figures = ", ".join(f"{name} {ms:.2f}" for name, ms in wall.items())
-        print(f"{case}, ms a step: {figures}; stock over lttune {gains[-1]:.3f}", flush=True)
-    print(f"stock over lttune, geomean: {statistics.geometric_mean(gains):.3f}", flush=True)
+        wall = remote.race(sides, rounds * (5 if case in NOISY else 1))
+        for pair, found in gains.items():
+            found.append(remote.speedup(wall, *pair))
+        show(f"{case}, a step: {remote.medians(wall)}", itemgetter(-1))
+    show("geomean", statistics.geometric_mean)
 
 
 def profile(engines):
@@ -213,6 +222,7 @@ def main(folder):
     engines = {
         "lttune": start(folder, "lttune", quantized, LTTUNE_CACHE=cache),
         "stock": start(folder, "stock", quantized),
+        "twin": start(folder, "twin", quantized),
         "bf16": start(folder, "bf16", config),
     }
     with remote.ending(engines):

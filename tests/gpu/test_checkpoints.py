@@ -82,7 +82,8 @@ def test_experts_agree_with_the_cpu_and_follow_a_graphs_routing(torch, models, t
 def test_glue_and_experts_run_and_compile(torch, models, family):
     model = lttune.torch.convert(models.tiny(family), glue=True)
     expected = models.logits(model)
-    assert models.error(models.logits(model.cuda()).cpu(), expected) < 0.01
+    lttune.torch.warm_up(model.cuda(), [3, 200])
+    assert models.error(models.logits(model).cpu(), expected) < 0.01
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert models.error(models.logits(compiled).cpu(), expected) < 0.01
 

@@ -161,4 +161,5 @@ def join_siblings(model: nn.Module, glue: bool = False) -> None:
     if found := joins(model):
         _log.info("%d layers run as %d", sum(len(join.parts) for join in found), len(found))
     else:
-        warnings.warn("fuse=True found no layers that are sure to read one input", stacklevel=3)
+        asked = "glue" if glue else "fuse"
+        warnings.warn(f"{asked}=True found no layers that are sure to read one input", stacklevel=3)

@@ -9,7 +9,7 @@ from lttune.torch import convert, warm_up
 from lttune.torch.fusion import joining
 from tests.torch.models import FAMILIES, error, logits, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:only", "ignore:the model reads", "ignore:fuse=True")
+pytestmark = pytest.mark.filterwarnings("ignore:only", "ignore:the model reads", "ignore:glue=True")
 
 
 @pytest.fixture
@@ -52,6 +52,11 @@ def test_what_moves_into_the_kernels(family, block, glued):
     glued.clear()
     warm_up(model, [3])
     assert set(glued) >= set(block)
+
+
+def test_a_model_with_nothing_to_glue_says_so():
+    with pytest.warns(match="glue=True found no layers"):
+        convert(tiny("GPT2LMHeadModel"), glue=True)
 
 
 def test_fuse_alone_moves_nothing_and_glue_can_follow_it(glued):
