@@ -159,7 +159,7 @@ def show_ratios(label, ratios):
 
 def rotate():
     ratios = {}
-    for m, k, n in harness.model_shapes(ms=(1, 16, 256, 2048)):
+    for m, k, n in harness.model_shapes(ms=(1, 16, 256, 512, 2048)):
         call = partial(layer_call, floats(m, k), n)
         times = race_cold({"plain": call, "rotated": partial(call, rotate=True)}, k, n)
         show(f"{m} x {k} x {n}, us", times)

@@ -6,6 +6,7 @@
 //               only their scale is divided by the root mean square. So one reduction will do.
 // RESIDUAL      first adds a row to x's, and stores their sum.
 // WHOLE_PIECES  says that rows of `values` start on 8 bytes, and have room to end on them.
+// WHOLE_BLOCKS  says that all of a row is rotated. Without a branch, its pieces' shuffles overlap.
 #include "common/term.cuh"
 #include "operands/rounding.cuh"
 
@@ -62,6 +63,7 @@ struct Row {
       own_squares = __fadd_rn(own_squares, __fmul_rn(raw.x[i], raw.x[i]));
     }
     if (NORM && is_first_look) squares += own_squares;
+    if (ROTATE && WHOLE_BLOCKS) return rotated(piece);
     return ROTATE ? rotated_if_whole(piece, args.k, index) : piece;
   }
 

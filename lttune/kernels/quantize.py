@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lttune.core.call import TermLayout, for_any_m
 from lttune.core.dtypes import ITEM_BYTES
-from lttune.core.scheme import Scheme
+from lttune.core.scheme import ROTATION_BLOCK, Scheme
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
@@ -55,6 +55,7 @@ def build(call: QuantizeCall) -> Build:
         norm=int(call.norm_eps is not None),
         residual=int(call.residual_stride is not None),
         whole_pieces=int(not call.values_stride % PIECE),
+        whole_blocks=int(call.scheme.rotate and not call.k % ROTATION_BLOCK),
         **{name: int(flag) for name, flag in call.scheme._asdict().items()},
     )
 
