@@ -16,7 +16,6 @@ import tempfile
 import time
 from collections import Counter
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 
 from benchmarks import remote
@@ -25,6 +24,7 @@ from lttune.core.resources import data_folder
 
 BATCHES, PREFILL, PROMPT, SHORT, LONG = (1, 16, 64, 256), 2048, 32, 8, 56
 NOISY = (256, "prefill")  # The first waits for the host, and the second is a single step.
+PAIRS = ("stock", "lttune"), ("stock", "twin"), ("bf16", "lttune")
 
 
 def w8a8(dtype):
@@ -187,21 +187,19 @@ def check_agreement(engines):
         raise SystemExit("lttune disagrees with stock vLLM")
 
 
+def show(label, gains):
+    ratios = (f"{a} over {b} {gain:.3f}" for (a, b), gain in zip(PAIRS, gains, strict=True))
+    print(f"{label}; {', '.join(ratios)}", flush=True)
+
+
 def race(engines, rounds):
-    pairs = ("stock", "lttune"), ("stock", "twin"), ("bf16", "lttune")
-    gains = {pair: [] for pair in pairs}
-
-    def show(label, figure):
-        ratios = (f"{a} over {b} {figure(found):.3f}" for (a, b), found in gains.items())
-        print(f"{label}; {', '.join(ratios)}", flush=True)
-
+    rows = []
     for case in *BATCHES, "prefill":
         sides = {name: partial(ask, "wall_ms", case) for name, ask in engines.items()}
         wall = remote.race(sides, rounds * (5 if case in NOISY else 1))
-        for pair, found in gains.items():
-            found.append(remote.speedup(wall, *pair))
-        show(f"{case}, a step: {remote.medians(wall)}", itemgetter(-1))
-    show("geomean", statistics.geometric_mean)
+        rows.append([remote.speedup(wall, *pair) for pair in PAIRS])
+        show(f"{case}, a step: {remote.medians(wall)}", rows[-1])
+    show("geomean", map(statistics.geometric_mean, zip(*rows, strict=True)))
 
 
 def profile(engines):
