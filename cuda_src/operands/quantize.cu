@@ -10,8 +10,8 @@
 #include "common/term.cuh"
 #include "operands/rounding.cuh"
 
-// Pieces that a thread keeps; the rest of a longer row is read twice.
-constexpr int kHeld = NORM ? 2 : 4;
+// The most pieces that a thread keeps; the rest of a longer row is read twice.
+constexpr int kMostHeld = NORM ? 2 : 4;
 static_assert(NORM ? !STATIC && !PER_TENSOR : !RESIDUAL);
 
 struct Quantize {
@@ -111,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(1024)
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constant__ Quantize args) {
+template <int kHeld>
+__device__ inline void quantize_row(const Quantize& args) {
   __shared__ double squares_of_warps[kWarpSize];
   const int token = blockIdx.x, thread = threadIdx.x, first_not_held = kHeld * blockDim.x;
   const auto index = [&](int i) { return int(i * blockDim.x + thread); };
@@ -135,7 +136,9 @@ extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constan
   for (int i = 0; i < kHeld; ++i) raw[i] = row.load(index(i));
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) range.add(held[i] = row.unpack(raw[i], index(i), true));
-  row.for_each_piece(first_not_held, true, [&](const Piece& piece, int) { range.add(piece); });
+  if constexpr (kHeld == kMostHeld) {
+    row.for_each_piece(first_not_held, true, [&](const Piece& piece, int) { range.add(piece); });
+  }
   if constexpr (NORM) {
     const double squares = warp_sum(row.squares);
     if (thread % kWarpSize == 0) squares_of_warps[thread / kWarpSize] = squares;
@@ -149,7 +152,7 @@ extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constan
   };
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) finish(held[i], index(i));
-  row.for_each_piece(first_not_held, false, finish);
+  if constexpr (kHeld == kMostHeld) row.for_each_piece(first_not_held, false, finish);
 
   if (NORM && thread < kWarpSize) {
     const float squares = warp_sum(thread * kWarpSize < blockDim.x ? squares_of_warps[thread] : 0);
@@ -158,4 +161,17 @@ extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constan
   }
   if (thread == 0) args.scales[token] = grid.scale;
   if (thread == 0 && ASYMMETRIC) args.zero_points[token] = grid.zero_point;
+}
+
+// A piece past the row's end costs nearly as much as a real one, so a thread keeps no more than it
+// must. That depends on M, which chooses the block's size, and so it cannot be a macro.
+extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constant__ Quantize args) {
+  const int one_piece_each = blockDim.x * kPiece;
+  if (args.k <= one_piece_each) {
+    quantize_row<1>(args);
+  } else if (kMostHeld > 2 && args.k <= 2 * one_piece_each) {
+    quantize_row<2>(args);
+  } else {
+    quantize_row<kMostHeld>(args);
+  }
 }

@@ -73,14 +73,25 @@ def outputs(call: QuantizeCall) -> dict[str, tuple[tuple[int, ...], str]]:
     return found
 
 
+def _threads(gpu: Gpu, call: QuantizeCall) -> int:
+    """A few rows end sooner on many threads each; many rows need more loads in flight instead."""
+    one_piece_each, two_each, four_each = [
+        min(_MAX_THREADS, 32 * max(1, math.ceil(call.k / (32 * PIECE * held))))
+        for held in (1, 2, 4)
+    ]
+    rows_per_sm = math.ceil(call.m / gpu.sm_count)
+    if rows_per_sm <= 1:
+        return one_piece_each
+    # Blocks that start early crowd onto the first SMs to come free, and larger ones spread out.
+    # That pays up to this many threads an SM, as measured on an H100.
+    are_few = rows_per_sm * two_each <= (1024 if call.scheme.rotate else 768)
+    return two_each if are_few or call.norm_eps is not None else four_each
+
+
 @lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
 def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
     """`arrays` names those whose addresses each launch gives."""
-    # A few rows end sooner on many threads each; many rows need more loads in flight instead.
-    held = 1 if call.m <= gpu.sm_count else 4 if call.norm_eps is None else 2
-    per_warp = 32 * PIECE * held
-    threads = min(_MAX_THREADS, 32 * max(1, math.ceil(call.k / per_warp)))
-    function = Function(gpu, build(call), threads, dependent=True)
+    function = Function(gpu, build(call), _threads(gpu, call), dependent=True)
     range_count = min(call.m, _MAX_RANGES)
     late = tuple([f"{name}.data" if name in _STATIC_TERMS else name for name in arrays])
     fields: dict[str, float] = {name: 0 for name in _ARRAYS if name not in arrays}

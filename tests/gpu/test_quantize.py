@@ -31,6 +31,8 @@ def check(x, pad=0, offset=0):
     [
         (0, 8, 0, 0), (3, 0, 0, 0), (1, 1, 0, 0), (1, 4096, 0, 0), (5, 1001, 0, 0), (7, 64, 8, 0),
         (7, 64, 3, 0), (7, 64, 0, 1), (300, 14336, 0, 0), (2, 70000, 0, 0), (2, 70001, 0, 0),
+        # Where a thread of the largest block must keep more pieces.
+        *[(2, k + past, 0, 0) for k in (8192, 16384, 32768) for past in (0, 8)],
     ],
 )  # fmt: skip
 def test_bit_exact(dtype, m, k, pad, offset):
@@ -59,7 +61,14 @@ SCHEMES = [
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 @pytest.mark.parametrize(
-    ("m", "k", "dtype"), [(300, 3420, "bfloat16"), (5, 40001, "float32"), (140, 4096, "float16")]
+    ("m", "k", "dtype"),
+    [
+        (9, 1001, "float16"),
+        (300, 3420, "bfloat16"),
+        (5, 40001, "float32"),
+        (140, 4096, "float16"),
+        (700, 4096, "bfloat16"),
+    ],
 )
 def test_every_scheme_has_the_bits_of_the_cpu(torch, scheme, m, k, dtype):
     from lttune.torch import plain
@@ -108,6 +117,7 @@ def test_fp8_has_the_bits_of_the_cpu(gpu, torch, options):
     [
         (140, 4096, "bfloat16", Scheme()),
         (5, 1001, "float16", Scheme(asymmetric=True)),
+        (3, 4096, "bfloat16", Scheme(rotate=True)),
         (4, 20000, "float32", Scheme(rotate=True)),
     ],
 )
