@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.vllm_settings import LOOPBACK
+from benchmarks.runtimes.vllm_settings import LOOPBACK
 
 
 @pytest.fixture(autouse=True)

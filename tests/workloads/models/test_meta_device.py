@@ -19,7 +19,7 @@ DEEPSEEK = {**LATENT, "num_key_value_heads": 8, "n_routed_experts": 16}
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", random.Random(1).sample(MODEL_TYPES, 4))
 def test_no_model_type_is_wrong_in_silence(model_type):
-    """A sample. `python -m benchmarks.model_coverage` judges them all."""
+    """A sample. `python -m benchmarks.tuner.model_coverage` judges them all."""
     verdict, detail = judge(model_type)
     assert verdict is not Verdict.WRONG, detail
 

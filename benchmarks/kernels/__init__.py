@@ -1,0 +1,1 @@
+"""lttune's kernels against their peers."""

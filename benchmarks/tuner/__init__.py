@@ -1,0 +1,1 @@
+"""How long tuning takes, and how good its picks are."""
