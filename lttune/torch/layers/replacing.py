@@ -122,7 +122,7 @@ def replace(model: nn.Module, names: list[str], make: Callable[[nn.Module], Laye
         if is_hooks or (is_setting and not name.startswith(("_", "quantization"))):
             setattr(layer, name, value)
     if hasattr(old, "_hf_hook"):  # It brings the input to this layer's GPU.
-        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
+        from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(layer, old._hf_hook)
     for name in names:
