@@ -5,7 +5,6 @@ After a release, record it with: python -m tests.released.surface > tests/data/r
 
 import inspect
 import json
-import re
 
 import click
 
@@ -13,6 +12,15 @@ import lttune
 import lttune.errors
 import lttune.torch
 from lttune.cli import main
+
+# Only what the docs show is promised. A class may define these, or inherit them.
+_METHODS = {
+    "Cache": ("__iter__", "__len__", "lookup"),
+    "Int8Linear": ("__init__", "from_linear", "forward", "explain"),
+    "Kernel": ("__init__", "tune", "__call__"),
+    "Routing": ("__init__",),
+    "Rulebook": ("__init__",),
+}
 
 
 def _parameters(function):
@@ -31,10 +39,8 @@ def calls():
         if not inspect.isclass(value):
             found[name] = _parameters(value)
             continue
-        for member in vars(value):
-            if re.match("__(init|call|iter|len)__|[a-z]", member):
-                method = getattr(value, member)
-                found[f"{name}.{member}"] = _parameters(method) if callable(method) else []
+        for method in _METHODS.get(value.__name__, ()):
+            found[f"{name}.{method}"] = _parameters(getattr(value, method))
     return found
 
 

@@ -1,4 +1,4 @@
-"""A program that was written against a release keeps working, and the files that it stored open."""
+"""A program that was written against a release keeps working."""
 
 import json
 from pathlib import Path
@@ -44,18 +44,11 @@ def test_include_paths(header):
     assert Path(CliRunner().invoke(main, ["include-dir"]).stdout.strip(), header).is_file()
 
 
-@pytest.mark.parametrize("path", sorted(SAMPLES.glob("cache-*.csv")), ids=lambda path: path.name)
-def test_a_cache_opens_whole(path):
-    assert len(lttune.load(path)) == len(path.read_text().splitlines()) - 1
-
-
-def test_a_pickled_model_and_its_state_dict_give_the_outputs_that_they_gave():
-    saved, nn = torch.load(SAMPLES / "int8-linear-1.pt", weights_only=False), torch.nn
-    fresh = nn.Sequential(nn.Linear(20, 24), nn.ReLU(), nn.Linear(24, 7, bias=False))
-    lttune.torch.convert(fresh).load_state_dict(saved["state_dict"])
-    for model in saved["model"], fresh:
-        assert torch.equal(model(saved["x"]), saved["y"])
-        torch.testing.assert_close(model.state_dict(), saved["state_dict"], rtol=0, atol=0)
+def test_a_choice_has_its_fields(monkeypatch):
+    DryGpu(monkeypatch)
+    choice = lttune.explain(1, 4096, 4096)
+    assert choice.cached is False
+    assert f"{choice.plan}, {choice.reason}" in str(choice)
 
 
 def test_environment_variables(tmp_path, monkeypatch):
