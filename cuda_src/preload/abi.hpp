@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 
 #include "../lttune/numbers.hpp"
 
@@ -26,14 +27,6 @@ struct AlgoCheck {
   Status state;
   float waves;
   int reserved[4];
-};
-
-// Room for descriptors on the stack.
-struct OperationSpace {
-  std::uint64_t data[32];
-};
-struct LayoutSpace {
-  std::uint64_t data[8];
 };
 
 enum OperationAttribute : int {
@@ -61,6 +54,11 @@ enum LayoutAttribute : int {
   kBatchCount = 5,
   kBatchStride = 6
 };
+
+// A layout's attributes that count only in the grouped batch mode, which we never swap. A program
+// that was built before cuBLAS 13.2 may have a layout on its stack with no room for them, and
+// asking for them would make the library read past its end.
+inline constexpr std::initializer_list<int> kGroupedAttributes = {9, 10, 11, 12, 13};
 
 // The least alignment of A, B, C and D that an algorithm can take.
 inline constexpr int kAlignmentCapabilities[] = {16, 17, 18, 19};

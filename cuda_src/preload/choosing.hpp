@@ -80,9 +80,21 @@ inline std::optional<std::uint32_t> needed_alignment(const Lt& lt, Algo algo) {
   return most_bytes;
 }
 
+// With this variable, cuBLAS picks only algorithms whose floats do not depend on M; ours are tuned
+// for each M. A descriptor can ask for the same, and is then turned away as any unknown attribute
+// is. The value is a number, of which zero means off. If in doubt, we take it to be on.
+inline bool wants_batch_invariance() {
+  const char* flags = std::getenv("CUBLAS_BATCH_INVARIANCE_FLAGS");
+  if (!flags) return false;
+  char* rest = nullptr;
+  return std::strtoull(flags, &rest, 0) || *rest;
+}
+
 inline Swap choose(const Lt& lt, const Gpu& gpu, const Gemm& gemm, const Matmul& call) {
   static const Loaded& loaded = *new Loaded(load(std::getenv(kCacheVariable)));
   if (!loaded.fault.empty()) return {loaded.fault};
+  if (gemm.dtype != kInt8 && wants_batch_invariance())
+    return {"CUBLAS_BATCH_INVARIANCE_FLAGS asks for floats that do not depend on the batch"};
   if (gemm.sm_count && gemm.sm_count != gpu.sm_count)
     return {"it is meant for a part of the GPU's SMs"};
 

@@ -41,12 +41,13 @@ struct Lt : Library {
   using Set = Function<Descriptor, int, const void*, std::size_t>;
 
   std::size_t (*version)() = find("cublasLtGetVersion");
-  Function<Descriptor, std::size_t, int, int> init_operation =
-      find("cublasLtMatmulDescInit_internal");
+  Function<Descriptor*, int, int> create_operation = find("cublasLtMatmulDescCreate");
+  Function<Descriptor> destroy_operation = find("cublasLtMatmulDescDestroy");
   Get get_operation = find("cublasLtMatmulDescGetAttribute");
   Set set_operation = find("cublasLtMatmulDescSetAttribute");
-  Function<Descriptor, std::size_t, int, std::uint64_t, std::uint64_t, std::int64_t> init_layout =
-      find("cublasLtMatrixLayoutInit_internal");
+  Function<Descriptor*, int, std::uint64_t, std::uint64_t, std::int64_t> create_layout =
+      find("cublasLtMatrixLayoutCreate");
+  Function<Descriptor> destroy_layout = find("cublasLtMatrixLayoutDestroy");
   Get get_layout = find("cublasLtMatrixLayoutGetAttribute");
   Function<Handle, int, int, int, int, int, int, int, Algo*> init_algo =
       find("cublasLtMatmulAlgoInit");

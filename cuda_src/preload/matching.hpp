@@ -2,14 +2,11 @@
 // The counterpart of lttune/workloads/calls.py, which asks the same of a log.
 #pragma once
 
-#include <array>
 #include <cstring>
-#include <optional>
 #include <tuple>
 #include <variant>
-#include <vector>
 
-#include "libraries.hpp"
+#include "descriptors.hpp"
 
 namespace lttune::preload {
 
@@ -30,48 +27,11 @@ struct Gemm {
   }
 };
 
-// Every attribute that a release of cuBLASLt has for one kind of descriptor, and its default. They
-// are asked of the library, so that one which is newer than this file is still seen to be set.
-class Attributes {
- public:
-  static constexpr int kCount = 64;
-  using Values = std::array<std::int64_t, kCount>;
-
-  Attributes(Lt::Get get, Descriptor fresh) : get_(get) {
-    for (int id = 0; id < kCount; ++id) {
-      std::size_t bytes = 0;
-      if (get(fresh, id, nullptr, 0, &bytes) == 0) known_.push_back({id, bytes});
-    }
-    defaults_ = read(fresh).value();
-  }
-
-  std::optional<Values> read(Descriptor descriptor) const {
-    if (!descriptor) return std::nullopt;
-    Values values{};
-    for (const auto& [id, bytes] : known_) {
-      std::int64_t value = 0;
-      std::size_t written = 0;
-      if (bytes > sizeof value || get_(descriptor, id, &value, bytes, &written))
-        return std::nullopt;
-      values[id] = bytes == sizeof(std::int32_t) ? static_cast<std::int32_t>(value) : value;
-    }
-    return values;
-  }
-
-  bool are_defaults_but(Values values, std::initializer_list<int> understood) const {
-    for (const int id : understood) values[id] = defaults_[id];
-    return values == defaults_;
-  }
-
- private:
-  Lt::Get get_;
-  std::vector<std::pair<int, std::size_t>> known_;  // Each id, and the size of its value.
-  Values defaults_;
-};
-
 class Matcher {
  public:
-  explicit Matcher(const Lt& lt) : operation_(fresh_operation(lt)), layout_(fresh_layout(lt)) {}
+  explicit Matcher(const Lt& lt)
+      : operation_(lt.get_operation, new_operation(lt, kCompute32F, kFloat32)),
+        layout_(lt.get_layout, new_layout(lt, kFloat32, 1, 1, 1), kGroupedAttributes) {}
 
   std::variant<Gemm, Reason> match(const Matmul& call) const {
     const auto operation = operation_.read(call.operation);
@@ -114,22 +74,6 @@ class Matcher {
   using Values = Attributes::Values;
   // cuBLASLt names no alignment for scales and bias; its kernels load them 16 bytes at a time.
   static constexpr int kTermAlignmentBytes = 16;
-
-  static Attributes fresh_operation(const Lt& lt) {
-    OperationSpace fresh{};
-    if (lt.init_operation(&fresh, sizeof fresh, kCompute32F, kFloat32)) throw unknown_release();
-    return {lt.get_operation, &fresh};
-  }
-
-  static Attributes fresh_layout(const Lt& lt) {
-    LayoutSpace fresh{};
-    if (lt.init_layout(&fresh, sizeof fresh, kFloat32, 1, 1, 1)) throw unknown_release();
-    return {lt.get_layout, &fresh};
-  }
-
-  static Error unknown_release() {
-    return Error("this cuBLASLt's descriptors are too new to read");
-  }
 
   static bool has_tuned_dtypes(const Gemm& gemm) {
     const auto is_half = [](int dtype) { return dtype == kBfloat16 || dtype == kFloat16; };

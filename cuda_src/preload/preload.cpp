@@ -1,6 +1,6 @@
 // The library that `lttune run` preloads. It stands in front of cublasLtMatmul and cublasGemmEx:
 //
-//   matching.hpp   Is this a GEMM that lttune tunes?
+//   matching.hpp   Is this a GEMM that lttune tunes? It reads that through descriptors.hpp.
 //   choosing.hpp   Does the cache have an algorithm for it, which cuBLASLt accepts?
 //   swapping.hpp   Run that one, with workspace from gpu.hpp, and count it in tally.hpp.
 //

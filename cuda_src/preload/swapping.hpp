@@ -81,23 +81,22 @@ inline bool swapped(Library library, const GemmEx& call) {
     return passed("it asks cublasGemmEx for a certain algorithm");
   }
 
-  OperationSpace operation;
-  LayoutSpace a, b, c;
-  const auto set = [&](OperationAttribute attribute, int value) {
-    return lt->set_operation(&operation, attribute, &value, sizeof value);
-  };
-  // A and B are described as in the layout TN. Any other is turned away by its transposes.
   const int scale_type = call.compute_type == kCompute32I ? kInt32 : kFloat32;
-  if (lt->init_operation(&operation, sizeof operation, call.compute_type, scale_type) ||
-      set(kTransposeA, call.transpose_a) || set(kTransposeB, call.transpose_b) ||
-      set(kPointerMode, pointer_mode) || set(kSmCountTarget, sm_count) ||
-      lt->init_layout(&a, sizeof a, call.a_type, call.k, call.m, call.a_stride) ||
-      lt->init_layout(&b, sizeof b, call.b_type, call.k, call.n, call.b_stride) ||
-      lt->init_layout(&c, sizeof c, call.c_type, call.m, call.n, call.c_stride)) {
+  const OwnDescriptor operation = new_operation(*lt, call.compute_type, scale_type);
+  const auto set = [&](OperationAttribute attribute, int value) {
+    return lt->set_operation(operation.get(), attribute, &value, sizeof value);
+  };
+  if (!operation || set(kTransposeA, call.transpose_a) || set(kTransposeB, call.transpose_b) ||
+      set(kPointerMode, pointer_mode) || set(kSmCountTarget, sm_count)) {
     return passed(kUnreadable);
   }
-  return swapped(library, Matmul{call.handle, &operation, call.alpha, call.a, &a, call.b, &b,
-                                 call.beta, call.c, &c, call.c, &c, nullptr, nullptr, 0, stream});
+  // A and B are described as in the layout TN. Any other is turned away by its transposes.
+  const OwnDescriptor a = new_layout(*lt, call.a_type, call.k, call.m, call.a_stride);
+  const OwnDescriptor b = new_layout(*lt, call.b_type, call.k, call.n, call.b_stride);
+  const OwnDescriptor c = new_layout(*lt, call.c_type, call.m, call.n, call.c_stride);
+  return swapped(library,
+                 Matmul{call.handle, operation.get(), call.alpha, call.a, a.get(), call.b, b.get(),
+                        call.beta, call.c, c.get(), call.c, c.get(), nullptr, nullptr, 0, stream});
 }
 
 }  // namespace lttune::preload

@@ -5,6 +5,7 @@ python -m tests.preload.program CALLER.so < CALLS.json prints what became of eac
 
 import ctypes
 import json
+import mmap
 import os
 import signal
 import sys
@@ -21,7 +22,7 @@ PLAIN = {
     **{"handle": 1, "transpose": 1, "padding": 0, "gemm_ex": None, "threads": 1, "times": 1},
     # Attributes as (id, bytes, value), and the dry GPU's state.
     **{"operation": [], "a_layout": [], "b_layout": [], "c_layout": [], "d_layout": [], "gpu": {}},
-    "in_killed_fork": False,
+    **{"in_killed_fork": False, "has_old_layouts": False},
 }
 STATE = {"context": 1, "capture": 0, "is_full": 0, "math_mode": 0, "pointer_mode": 0}
 SEEN = [
@@ -35,6 +36,7 @@ SEEN = [
     "launches",
     "collisions",
 ]
+_pages = []
 
 
 def descriptor(library, kind, arguments, attributes):
@@ -45,6 +47,17 @@ def descriptor(library, kind, arguments, attributes):
         assert not library[f"{kind}SetAttribute"](
             made, number, byref(value), c_size_t(sizeof(value))
         )
+    return made
+
+
+def old_layout(library, arguments):
+    """As a program makes it with the headers of cuBLAS 13.1. To read past its end is a crash."""
+    size_bytes, page_bytes = 64, mmap.PAGESIZE
+    _pages.append(mmap.mmap(-1, 2 * page_bytes))
+    end = ctypes.addressof(c_int.from_buffer(_pages[-1])) + page_bytes
+    assert not ctypes.CDLL(None).mprotect(c_void_p(end), c_size_t(page_bytes), 0)
+    made = c_void_p(end - size_bytes)
+    assert not library.cublasLtMatrixLayoutInit_internal(made, c_size_t(size_bytes), *arguments)
     return made
 
 
@@ -60,9 +73,10 @@ def prepared(library, call):
         return lambda: library.call_gemm_ex(*arguments, compute, call["gemm_ex"])
 
     def layout(name, dtype, *sizes):
-        return descriptor(
-            library, "cublasLtMatrixLayout", (dtype, *map(c_int64, sizes)), call[name]
-        )
+        arguments = dtype, *map(c_int64, sizes)
+        if call["has_old_layouts"]:
+            return old_layout(library, arguments)
+        return descriptor(library, "cublasLtMatrixLayout", arguments, call[name])
 
     settings = [(3, 4, call["transpose"]), *call["operation"]]
     arguments = (

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cuda.headers import constants
 from tests.preload.program import BF16, FP8, FP16, FP32, INT8, STREAM, A, B, D
 
 # Attributes as (id, bytes, value).
@@ -21,9 +22,8 @@ SWAPPED = {
     "a bias of a stated dtype": (IN_BF16 | {"operation": [*BIAS, (26, 4, BF16)]}, 3),
     "a bias that no epilogue uses": (IN_BF16 | {"operation": [(8, 8, 0x5002)]}, 2),
     "fp16 to float32": ({"dtype": FP16, "out": FP32}, 4),
-    "torch._scaled_mm": (IN_FP8 | {"operation": [*SCALES, (25, 1, 0), (31, 4, 0), (32, 4, 0)]}, 5),
-    "torch._scaled_mm by rows": (IN_FP8 | {"operation": [*ROW_SCALES, (25, 1, 0)]}, 6),
-    "rows and a bias": (FP8_TO_FP32 | {"operation": [*ROW_SCALES, *BIAS, (26, 4, FP32)]}, 7),
+    "torch._scaled_mm": (IN_FP8 | {"operation": [*SCALES, (25, 1, 0)]}, 5),
+    "layouts of an older header": ({"has_old_layouts": True}, 1),
     "a stride of one batch": ({"a_layout": [(6, 8, 4096)]}, 1),
     "all SMs": ({"operation": [(15, 4, 132)]}, 1),
     "torch.mm": (EX, 2),
@@ -56,12 +56,9 @@ PASSED = {
     "a scale for D": (IN_FP8 | {"operation": [(20, 8, 0x8000)]}, "an attribute"),
     "amax": (IN_FP8 | {"operation": [(21, 8, 0x8000)]}, "an attribute"),
     "a float32 bias": (IN_BF16 | {"operation": [*BIAS, (26, 4, FP32)]}, "bias is not of"),
-    "an implied bf16 bias": (FP8_TO_FP32 | {"operation": [*ROW_SCALES, *BIAS]}, "bias is not of"),
-    "rows of A alone": (IN_FP8 | {"operation": ROW_SCALES[:3]}, "kind of scales"),
-    "block scales": (IN_FP8 | {"operation": [*SCALES, (31, 4, 4), (32, 4, 4)]}, "kind of scales"),
     "scaled bf16": (IN_BF16 | {"operation": SCALES}, "kind of scales"),
     "an odd bias": (IN_BF16 | {"operation": [*BIAS, (8, 8, 0x5002)]}, "16 bytes"),
-    "an odd scale": (IN_FP8 | {"operation": [*ROW_SCALES, (18, 8, 0x7004)]}, "16 bytes"),
+    "an odd scale": (IN_FP8 | {"operation": [*SCALES, (18, 8, 0x7004)]}, "16 bytes"),
     "an odd A": ({"a": A + 16}, "not aligned"),
     "an odd B": ({"b": B + 16}, "not aligned"),
     "an odd D": ({"d": D + 16}, "not aligned"),
@@ -88,6 +85,31 @@ PASSED = {
     "cublasGemmEx, pedantic": (EX | {"gpu": {"math_mode": 18}}, "pedantic"),
     "cublasGemmEx, alpha on the GPU": (EX | {"gpu": {"pointer_mode": 1}}, "on the GPU"),
 }
+# Older releases refuse to set what they do not know.
+if "CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F" in constants():
+    SWAPPED |= {
+        "a stated kind of scales": (
+            IN_FP8 | {"operation": [*SCALES, (25, 1, 0), (31, 4, 0), (32, 4, 0)]},
+            5,
+        ),
+        "torch._scaled_mm by rows": (IN_FP8 | {"operation": [*ROW_SCALES, (25, 1, 0)]}, 6),
+        "rows and a bias": (FP8_TO_FP32 | {"operation": [*ROW_SCALES, *BIAS, (26, 4, FP32)]}, 7),
+    }
+    PASSED |= {
+        "an implied bf16 bias": (
+            FP8_TO_FP32 | {"operation": [*ROW_SCALES, *BIAS]},
+            "bias is not of",
+        ),
+        "rows of A alone": (IN_FP8 | {"operation": ROW_SCALES[:3]}, "kind of scales"),
+        "block scales": (
+            IN_FP8 | {"operation": [*SCALES, (31, 4, 4), (32, 4, 4)]},
+            "kind of scales",
+        ),
+    }
+if grouped := constants().get("CUBLASLT_BATCH_MODE_GROUPED"):
+    PASSED["grouped"] = {"a_layout": [(8, 4, grouped)]}, "column order"
+if flags := constants().get("CUBLASLT_MATMUL_DESC_BATCH_INVARIANCE_FLAGS"):
+    PASSED["batch invariance"] = IN_BF16 | {"operation": [(flags, 4, 8)]}, "an attribute"
 
 
 @pytest.fixture(scope="module")
@@ -124,11 +146,24 @@ def test_any_other_call_passes_untouched(outcomes, name):
         assert (outcome.workspace, outcome.workspace_bytes) == (0x9000, 4096)
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_on"), [("8", True), ("0x4", True), ("auto", True), ("0", False), ("", False)]
+)
+def test_batch_invariance_leaves_floats_alone(make_calls, monkeypatch, flags, is_on):
+    monkeypatch.setenv("CUBLAS_BATCH_INVARIANCE_FLAGS", flags)
+    calls = {}, {"gemm_ex": -1}, IN_BF16, EX, IN_FP8 | {"operation": SCALES}
+    outcomes = make_calls(*calls)
+    assert [outcome.tile for outcome in outcomes] == [1, 1, *([0, 0, 0] if is_on else [2, 2, 5])]
+    for call, outcome in zip(calls, outcomes, strict=True):
+        assert_launched_once(outcome, call)
+        assert ("CUBLAS_BATCH_INVARIANCE_FLAGS" in str(outcome.counts)) == (not outcome.tile)
+
+
 def test_the_real_library_has_the_last_word(make_calls, callers):
-    """Without a handle, it answers CUBLAS_STATUS_NOT_INITIALIZED."""
-    calls = {"handle": 0}, {"handle": 0, "padding": 16}, EX | {"handle": 0}
-    outcomes = make_calls(*calls, caller=callers.real)
-    assert [outcome.statuses for outcome in outcomes] == [[1]] * 3
+    """It misses the handle (status 1) or, in old releases, the matrices (status 7)."""
+    nothing = {"handle": 0, "a": 0, "b": 0, "d": 0}
+    outcomes = make_calls(nothing, nothing | {"padding": 16}, nothing | EX, caller=callers.real)
+    assert all(outcome.statuses in ([1], [7]) for outcome in outcomes)
     reasons = [reason for outcome in outcomes for reason in outcome.counts]
     assert "driver" in reasons[0] or "context" in reasons[0]
     assert reasons[1:] == ["a leading dimension is padded", "its arguments cannot be read"]
