@@ -3,10 +3,13 @@
 import ctypes
 import re
 from enum import IntEnum
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
 from lttune.core import cublaslt_names
+from lttune.cuda.libraries import load_library
 from lttune.cuda.lt import algorithms, cublaslt
 from tests.cuda import headers
 
@@ -23,6 +26,8 @@ PREFIXES = {
     "Config": "CUBLASLT_ALGO_CONFIG_",
     "Reduction": "CUBLASLT_REDUCTION_SCHEME_",
 }
+# The first releases that have them.
+SINCE = {"A_SCALE_MODE": (12, 8), "B_SCALE_MODE": (12, 8), "OUTER_VEC_32F": (12, 9)}
 ENUMS = [enum for enum in IntEnum.__subclasses__() if enum.__module__ == cublaslt.__name__]
 STRUCTS = {
     "cublasLtMatmulAlgo_t": cublaslt.Algo,
@@ -50,6 +55,16 @@ def c_type(name):
     return ctypes.c_int
 
 
+def test_no_system_toolkit_hides_the_installed_wheels():
+    wheels = [wheel for wheel in metadata.distributions() if wheel.name.startswith("nvidia-cublas")]
+    if not wheels:
+        pytest.skip("cuBLAS was not installed from a wheel")
+    root = Path(wheels[0].locate_file("nvidia")).resolve()
+    libraries = [Path(load_library(name).path) for name in ("cublasLt", "cudart")]
+    for path in libraries + headers.include_folders():
+        assert path.resolve().is_relative_to(root)
+
+
 def test_the_headers_are_those_of_the_loaded_library():
     parts = [headers.constants()[f"CUBLAS_VER_{part}"] for part in ("MAJOR", "MINOR", "PATCH")]
     assert cublaslt.version() == ".".join(map(str, parts))
@@ -57,10 +72,10 @@ def test_the_headers_are_those_of_the_loaded_library():
 
 @pytest.mark.parametrize("enum", ENUMS)
 def test_enum(enum):
-    prefix = PREFIXES[enum.__name__]
-    assert {name: headers.constants()[prefix + name] for name in enum.__members__} == {
-        name: member.value for name, member in enum.__members__.items()
-    }
+    prefix, release = PREFIXES[enum.__name__], tuple(map(int, cublaslt.version().split(".")))
+    for name, member in enum.__members__.items():
+        expected = member.value if release >= SINCE.get(name, ()) else None
+        assert headers.constants().get(prefix + name) == expected, name
 
 
 @pytest.mark.parametrize("name", STRUCTS)
