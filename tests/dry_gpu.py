@@ -32,6 +32,7 @@ class DryGpu:
         self.gpu, self.launches, self._loaded = dataclasses.replace(gpu), [], []
         self._compiles, self.stream, self.device, self.is_capturing = compiles, 0, 0, False
         self.lent = []  # The scratch memory that is not yet released.
+        self.largest_cluster = 8  # A part of a GPU may have room for less.
         library = SimpleNamespace(cuLaunchKernelEx=self._launch)
         for owner, name, value in [
             (driver, "get_gpu", lambda _: self.gpu),
@@ -43,7 +44,7 @@ class DryGpu:
             (Gpu, "preparing", lambda _: nullcontext()),
             (functions, "load", self._load),
             (functions, "load_driver", lambda: library),
-            (functions, "resident_clusters", lambda f: f.gpu.sm_count // f.cluster),
+            (functions, "resident_clusters", self._resident_clusters),
             (functions, "tensor_map", lambda at, boxed: struct.pack("5q88x", at, *boxed)),
         ]:
             monkeypatch.setattr(owner, name, value)
@@ -79,6 +80,10 @@ class DryGpu:
         yield
         self.device = before
 
+    def _resident_clusters(self, function):
+        has_room = function.cluster <= self.largest_cluster
+        return function.gpu.sm_count // function.cluster if has_room else 0
+
     def _load(self, gpu, build, name):
         if self._compiles:
             assert name.encode() in compiling.cubin(gpu, build)
@@ -97,9 +102,19 @@ class DryGpu:
         sizes = {"blocks": config.gridDimX, "threads": config.blockDimX}
         sizes["shared_bytes"] = config.sharedMemBytes
         sizes["stream"], sizes["attributes"] = int(config.hStream), config.numAttrs
-        sizes["device"] = self.device
+        sizes["device"], sizes["cluster"] = self.device, _cluster_of(packed_config)
+        assert sizes["blocks"] and not sizes["blocks"] % sizes["cluster"], "no such grid can run"
+        assert sizes["cluster"] <= max(1, self.largest_cluster), "no such cluster can run"
         self.launches.append(SimpleNamespace(build=build, name=name, fields=fields, **sizes))
         return 0
+
+
+def _cluster_of(packed):
+    """Ours comes first, if there is one. The bindings list only attributes that they set."""
+    api, (first, count) = bindings("driver"), struct.unpack_from("32xPPI", packed)[1:]
+    wanted = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    attribute = api.CUlaunchAttribute(_ptr=first)
+    return attribute.value.clusterDim.x if count and attribute.id == wanted else 1
 
 
 def _config_at(packed):

@@ -128,13 +128,18 @@ class Launcher:
 
 @cache
 def resident_clusters(function: Function) -> int:
-    """How many clusters the GPU runs at once. They cannot span its groups of SMs."""
+    """How many clusters the GPU runs at once, if any. They cannot span its groups of SMs."""
     gpu, build, threads, shared_bytes, cluster, *_ = function
     sizes = cluster, 1, 1, threads, 1, 1, shared_bytes
     config = launch_config(sizes, 0, attributes(gpu, False, cluster))
     with gpu.preparing():
-        handle = load(gpu, build, build.name)
-        return int(driver.call("cuOccupancyMaxActiveClusters", handle, config, about=build))
+        api, handle = bindings("driver"), load(gpu, build, build.name)
+        status, count = api.cuOccupancyMaxActiveClusters(handle, config)
+    if status == api.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
+        return 0
+    if status:
+        raise driver.failure("cuOccupancyMaxActiveClusters", status, build)
+    return int(count)
 
 
 @cache

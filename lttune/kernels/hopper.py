@@ -32,6 +32,7 @@ _CLUSTERS = (
     (1, 1, 1), (2, 1, 1), (1, 2, 1), (2, 2, 1), (1, 4, 1), (4, 1, 1),
     (1, 1, 2), (1, 1, 4), (2, 1, 2), (1, 2, 2),
 )  # fmt: skip
+_NO_CLUSTER = {"cluster_m": 1, "cluster_n": 1, "split_k": 1}
 # The stages get this much shared memory. The first is all that there is beside the usual
 # terms; the second leaves room for another block, of this launch or of the next.
 _PIPELINE_KIB = (221, 106, 68)
@@ -165,9 +166,13 @@ class Hopper(KernelFamily):
         threads = 128 * p["groups"] + (128 if trades_registers else 96)
         block = build, threads, layout.shared_bytes, layout.cluster
         function = Function(gpu, *block, dependent=call.constant_weights)
+        resident = functions.resident_clusters(function)
+        if not resident and layout.cluster > 1:
+            # A part of a GPU, as under MPS, may have no room for one. The build is the same.
+            return self.bind(gpu, call, {**p, **_NO_CLUSTER}, build)
         clusters = layout.patches_m * layout.patches_n
         if p["split_k"] == 1:
-            clusters = min(clusters, functions.resident_clusters(function))
+            clusters = min(clusters, resident or gpu.sm_count)
         tile_channels = p["tile_n"] // call.rows_per_channel
         schedule = {
             "log_cluster_m": p["cluster_m"].bit_length() - 1,

@@ -56,6 +56,26 @@ def test_every_call_has_plans_that_the_gpu_can_launch(gpu, monkeypatch):
             assert (len(dry.launches) == 1) == call.inputs_are_aligned
 
 
+@pytest.mark.parametrize("largest_cluster", [0, 1, 2, 8])
+def test_a_cluster_that_the_gpu_has_no_room_for_runs_as_single_blocks(largest_cluster, monkeypatch):
+    dry, rng = DryGpu(monkeypatch), random.Random(0)
+    dry.largest_cluster, hopper, sizes = largest_cluster, fused.FAMILIES["hopper"], set()
+    for call in random_calls(400):
+        values = (value for axis in hopper.axes for value in rng.choice(axis.values))
+        plan = KernelPlan.of("hopper", **(p := hopper.params(*values)))
+        if call.m * call.n > 2**37 or not fused.fits(H100, call, plan):
+            continue
+        launch = launched(dry, call, plan)
+        sizes.add(size := p["cluster_m"] * p["cluster_n"] * p["split_k"])
+        if size <= largest_cluster:
+            assert launch.cluster == size
+        else:
+            single = plan.changed({"cluster_m": 1, "cluster_n": 1, "split_k": 1})
+            assert fused.fits(H100, call, single), (call, plan)
+            assert launch == launched(dry, call, single)
+    assert sizes == {1, 2, 4}
+
+
 @on_every_gpu
 def test_the_default_kernel_suits_the_size_and_the_gpu(gpu):
     defaults = [fused.hints(gpu, Call.dense(Problem(m, 4096, 4096)))[0] for m in (1, 2048)]
