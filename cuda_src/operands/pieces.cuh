@@ -13,6 +13,13 @@ struct Piece {
   float values[kPiece];
 };
 
+// A thread's share of kCount * 32 adjacent pieces that its warp holds, and their places in the row.
+template <int kCount>
+struct Span {
+  Piece pieces[kCount];
+  int indices[kCount];
+};
+
 // A piece as it lies in memory, with zeros past the row's end.
 struct RawPiece {
   struct alignas(kInBytes* WIDTH) Load {

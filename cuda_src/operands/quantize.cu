@@ -1,35 +1,41 @@
 // Quantises activations. A block owns a token's row, and keeps it in registers between finding its
-// range and rounding it. The arithmetic is in rounding.cuh.
+// range and rounding it. The arithmetic is in rotation.cuh and rounding.cuh.
 //
 // PER_TENSOR    gives all tokens one range, of which `find_ranges` has found the parts before.
 // NORM          quantises the row's RMSNorm. The row times the norm's weight gives the values, and
 //               only their scale is divided by the root mean square. So one reduction will do.
+// NORM_ADDS_ONE multiplies by one more than the weight, as Gemma does.
+// KEEPS_NORM    also stores the norm's floats.
 // RESIDUAL      first adds a row to x's, and stores their sum.
 // WHOLE_PIECES  says that rows of `values` start on 8 bytes, and have room to end on them.
-// WHOLE_BLOCKS  says that all of a row is rotated. Without a branch, its pieces' shuffles overlap.
+// LONG_ROWS     do not fit in a block's registers, and are read twice.
 #include "common/term.cuh"
+#include "operands/rotation.cuh"
 #include "operands/rounding.cuh"
 
-// The most pieces that a thread keeps; the rest of a longer row is read twice.
-constexpr int kMostHeld = NORM ? 2 : 4;
-static_assert(NORM ? !STATIC && !PER_TENSOR : !RESIDUAL);
+constexpr int kMostHeld = 4;  // Pieces in a thread.
+static_assert(NORM ? !STATIC && !PER_TENSOR : !RESIDUAL && !KEEPS_NORM);
 
 struct Quantize {
   const char *x, *residual, *norm_weight;
   int8_t* values;
   float* scales;
   int* zero_points;
-  char* sums;  // Without padding.
+  char *sums, *normed;  // Without padding.
   Range* ranges;
   Term x_scale, x_zero_point;  // The static ones.
   int64_t x_stride, residual_stride, values_stride;
-  int m, k, range_count, constant_weights;
+  int m, k, range_count, constant_weights, rows_ahead;
   float norm_eps;
 };
 
 struct Row {
   struct Raw {
     RawPiece x, residual, weight;
+
+    __device__ float weighted(int i) const {
+      return NORM ? __fmul_rn(x[i], NORM_ADDS_ONE ? __fadd_rn(weight[i], 1) : weight[i]) : x[i];
+    }
   };
 
   const Quantize& args;
@@ -47,7 +53,6 @@ struct Row {
     return raw;
   }
 
-  // The floats to be rounded. The whole warp must call this together, with adjacent pieces.
   __device__ Piece unpack(Raw raw, int index, bool is_first_look) {
     Piece piece;
     if constexpr (RESIDUAL) {
@@ -59,33 +64,65 @@ struct Row {
     float own_squares = 0;
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
-      piece.values[i] = NORM ? __fmul_rn(raw.x[i], raw.weight[i]) : raw.x[i];
+      piece.values[i] = raw.weighted(i);
       own_squares = __fadd_rn(own_squares, __fmul_rn(raw.x[i], raw.x[i]));
     }
     if (NORM && is_first_look) squares += own_squares;
-    if (ROTATE && WHOLE_BLOCKS) return rotated(piece);
-    return ROTATE ? rotated_if_whole(piece, args.k, index) : piece;
+    return piece;
   }
 
-  // Calls visit(piece, index) for this thread's pieces from `first` on, and perhaps one of zeros.
+  // The floats to be rounded, from this warp's span after `first` pieces. Zeros follow the row.
+  template <int kCount>
+  __device__ Span<kCount> span(int first, bool is_first_look) {
+    Span<kCount> span;
+    Raw raw[kCount];
+    first += threadIdx.x / kWarpSize * kCount * kWarpSize + threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) raw[i] = load(span.indices[i] = first + i * kWarpSize);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) span.pieces[i] = unpack(raw[i], span.indices[i], is_first_look);
+    rotate(span, args.k);
+    return span;
+  }
+
   template <class Visit>
-  __device__ void for_each_piece(int first, bool is_first_look, Visit visit) {
-    const int lane = threadIdx.x % kWarpSize, pieces = ceil_div(args.k, kPiece);
-    for (int index = first + threadIdx.x; index - lane < pieces; index += blockDim.x) {
-      visit(unpack(load(index), index, is_first_look), index);
+  __device__ void for_each_span(bool is_first_look, Visit visit) {
+    for (int first = 0; first < ceil_div(args.k, kPiece); first += kMostHeld * blockDim.x) {
+      visit(span<kMostHeld>(first, is_first_look));
     }
   }
 
   __device__ void store(int index, uint2 bytes) const {
     int8_t* const values = args.values + token * args.values_stride;
     if constexpr (WHOLE_PIECES) {
-      reinterpret_cast<uint2*>(values)[index] = bytes;
+      if (index < ceil_div(args.k, kPiece)) reinterpret_cast<uint2*>(values)[index] = bytes;
     } else {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
-        const int input = index * kPiece + i;
+        const int64_t input = int64_t{index} * kPiece + i;
         if (input < args.k) values[input] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
       }
+    }
+  }
+
+  // The row is read again, from the cache, as its registers have been rotated.
+  __device__ void store_norm(float root_mean_square) const {
+    const float factor = __frcp_rn(root_mean_square);
+#pragma unroll 4
+    for (int index = threadIdx.x; index < ceil_div(args.k, kPiece); index += blockDim.x) {
+      const Raw raw = load(index);
+      Piece piece;
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) piece.values[i] = __fmul_rn(raw.weighted(i), factor);
+      RawPiece::of(piece).store(args.normed + token * args.k * kInBytes, args.k, index);
+    }
+  }
+
+  __device__ void prefetch() const {
+    if (!args.rows_ahead || token >= args.m) return;
+    for (int at = threadIdx.x * 64; at < args.k * kInBytes; at += blockDim.x * 64) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(args.x + token * args.x_stride * kInBytes + at));
+      if (RESIDUAL) asm volatile("prefetch.global.L2 [%0];" ::"l"(args.residual + token * args.residual_stride * kInBytes + at));
     }
   }
 };
@@ -104,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   wait_for_previous_kernel(/*admit_next=*/true);
   Range range;
   for (int64_t token = blockIdx.x; token < args.m; token += gridDim.x) {
-    Row{args, token}.for_each_piece(0, true, [&](const Piece& piece, int) { range.add(piece); });
+    Row{args, token}.for_each_span(true, [&](const auto& span) { range.add(span); });
   }
   range.join_block();
   if (threadIdx.x == 0) args.ranges[blockIdx.x] = range;
@@ -114,8 +151,7 @@ extern "C" __global__ void __launch_bounds__(1024)
 template <int kHeld>
 __device__ inline void quantize_row(const Quantize& args) {
   __shared__ double squares_of_warps[kWarpSize];
-  const int token = blockIdx.x, thread = threadIdx.x, first_not_held = kHeld * blockDim.x;
-  const auto index = [&](int i) { return int(i * blockDim.x + thread); };
+  const int token = blockIdx.x, thread = threadIdx.x, lane = thread % kWarpSize;
   // The GEMM that follows may fetch its weights once everything earlier has ended or, if they are
   // constant, at once. Memory then stays busy from one GEMM to the next.
   if (args.constant_weights) admit_next_kernel();
@@ -130,34 +166,37 @@ __device__ inline void quantize_row(const Quantize& args) {
   if (STATIC && ASYMMETRIC) given.zero_point = args.x_zero_point.bits(token, args.m, 0, 0);
 
   Row row{args, token};
-  Row::Raw raw[kHeld];
-  Piece held[kHeld];
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) raw[i] = row.load(index(i));
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) range.add(held[i] = row.unpack(raw[i], index(i), true));
-  if constexpr (kHeld == kMostHeld) {
-    row.for_each_piece(first_not_held, true, [&](const Piece& piece, int) { range.add(piece); });
+  Span<kHeld> held;
+  if constexpr (LONG_ROWS) {
+    row.for_each_span(true, [&](const auto& span) { range.add(span); });
+  } else {
+    range.add(held = row.span<kHeld>(0, true));
   }
+  Row{args, token + args.rows_ahead}.prefetch();
   if constexpr (NORM) {
     const double squares = warp_sum(row.squares);
-    if (thread % kWarpSize == 0) squares_of_warps[thread / kWarpSize] = squares;
+    if (lane == 0) squares_of_warps[thread / kWarpSize] = squares;
   }
   range.join_block();
 
   Grid grid = grid_for(range, given);
   const Divider divider(grid.scale);
-  const auto finish = [&](const Piece& piece, int at) {
-    if (at < ceil_div(args.k, kPiece)) row.store(at, rounded(piece, grid, divider));
-  };
+  const auto finish = [&](const Span<kHeld>& span) {
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) finish(held[i], index(i));
-  if constexpr (kHeld == kMostHeld) row.for_each_piece(first_not_held, false, finish);
+    for (int i = 0; i < kHeld; ++i)
+      row.store(span.indices[i], rounded(span.pieces[i], grid, divider));
+  };
+  if constexpr (LONG_ROWS) {
+    row.for_each_span(false, finish);
+  } else {
+    finish(held);
+  }
 
-  if (NORM && thread < kWarpSize) {
-    const float squares = warp_sum(thread * kWarpSize < blockDim.x ? squares_of_warps[thread] : 0);
-    grid.scale =
-        __fdiv_rn(grid.scale, __fsqrt_rn(__fadd_rn(__fdiv_rn(squares, args.k), args.norm_eps)));
+  if (NORM && (KEEPS_NORM || thread < kWarpSize)) {
+    const float squares = warp_sum(lane * kWarpSize < blockDim.x ? squares_of_warps[lane] : 0);
+    const float root_mean_square = __fsqrt_rn(__fadd_rn(__fdiv_rn(squares, args.k), args.norm_eps));
+    grid.scale = __fdiv_rn(grid.scale, root_mean_square);
+    if (KEEPS_NORM) row.store_norm(root_mean_square);
   }
   if (thread == 0) args.scales[token] = grid.scale;
   if (thread == 0 && ASYMMETRIC) args.zero_points[token] = grid.zero_point;
@@ -166,12 +205,9 @@ __device__ inline void quantize_row(const Quantize& args) {
 // A piece past the row's end costs nearly as much as a real one, so a thread keeps no more than it
 // must. That depends on M, which chooses the block's size, and so it cannot be a macro.
 extern "C" __global__ void __launch_bounds__(1024) quantize(const __grid_constant__ Quantize args) {
-  const int one_piece_each = blockDim.x * kPiece;
-  if (args.k <= one_piece_each) {
-    quantize_row<1>(args);
-  } else if (kMostHeld > 2 && args.k <= 2 * one_piece_each) {
-    quantize_row<2>(args);
-  } else {
-    quantize_row<kMostHeld>(args);
+  if constexpr (!kIsWide && !LONG_ROWS) {
+    if (args.k <= blockDim.x * kPiece) return quantize_row<1>(args);
+    if (args.k <= 2 * blockDim.x * kPiece) return quantize_row<2>(args);
   }
+  quantize_row<kMostHeld>(args);
 }

@@ -4,7 +4,6 @@
 // STATIC      takes the scale and the zero point as given.
 // ASYMMETRIC  spreads the range from the lowest to the highest value over -128 to 127. Otherwise
 //             the largest magnitude becomes 127.
-// ROTATE      first applies the Hadamard transform to each whole block of 64 elements.
 // FP8         rounds to e4m3 instead, whose largest value is 448.
 #pragma once
 
@@ -12,40 +11,6 @@
 
 constexpr uint32_t kSignBit = 0x80000000, kInfinityBits = 0x7f800000, kNanBits = 0x7fc00000;
 constexpr float kLargest = FP8 ? 448 : 127;
-
-// The Hadamard transform is six rounds that each turn pairs (a, b) into (a + b, a - b). Eight
-// lanes hold a block, so three rounds lie within a thread and three go across lanes. Dividing by
-// the square root of 64 keeps the length. The whole warp must call this together.
-__device__ inline Piece rotated(Piece piece) {
-  float (&v)[kPiece] = piece.values;
-#pragma unroll
-  for (int distance = 1; distance < kPiece; distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      if (i & distance) continue;
-      const float a = v[i], b = v[i + distance];
-      v[i] = __fadd_rn(a, b), v[i + distance] = __fsub_rn(a, b);
-    }
-  }
-#pragma unroll
-  for (int distance = 1; distance < 64 / kPiece; distance *= 2) {
-    const float sign = threadIdx.x & distance ? -1 : 1;
-#pragma unroll
-    for (float& own : v) own = __fmaf_rn(own, sign, __shfl_xor_sync(kAllLanes, own, distance));
-  }
-#pragma unroll
-  for (float& own : v) own = __fmul_rn(own, 0.125f);
-  return piece;
-}
-
-// The whole warp must call this together, with adjacent pieces.
-__device__ inline Piece rotated_if_whole(const Piece& piece, int k, int index) {
-  const int in_whole_blocks = k / 64 * (64 / kPiece), first = index - threadIdx.x % kWarpSize;
-  if (first + kWarpSize <= in_whole_blocks) return rotated(piece);
-  if (first >= in_whole_blocks) return piece;
-  const Piece mixed = rotated(piece);
-  return index < in_whole_blocks ? mixed : piece;
-}
 
 __device__ inline uint32_t warp_max(uint32_t value) {
 #if LTTUNE_ARCH >= 80
@@ -68,9 +33,13 @@ struct Range {
     high = max(int(high), int(high_bits)), low = max(low, low_bits);
   }
 
-  __device__ void add(const Piece& piece) {
+  template <int kCount>
+  __device__ void add(const Span<kCount>& span) {
 #pragma unroll
-    for (const float value : piece.values) add(__float_as_uint(value), __float_as_uint(value));
+    for (const Piece& piece : span.pieces) {
+#pragma unroll
+      for (const float value : piece.values) add(__float_as_uint(value), __float_as_uint(value));
+    }
   }
 
   // Every thread ends with the range of the whole block.

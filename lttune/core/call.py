@@ -39,6 +39,7 @@ class Operands(NamedTuple, Generic[_T]):
     rules: _T = _ABSENT  # The experts that tokens chose, for gather_gemm_scatter.
     sorted_rules: _T = _ABSENT  # Their sorted form, if a Routing has made it.
     norm_weight: _T = _ABSENT  # Of an RMSNorm in front of a linear layer.
+    normed: _T = _ABSENT  # Where that norm's floats go, if they are wanted.
 
 
 def addresses(**given: int) -> Operands[int]:

@@ -3,9 +3,17 @@
 from typing import NamedTuple
 
 from lttune.core.dtypes import FP8
+from lttune.errors import ArgumentError
 
-# `rotate` mixes each run of this many inputs. Those after the last whole run stay as they are.
-ROTATION_BLOCK = 64
+# A rotation is an orthonormal Hadamard transform (Sylvester's) of each block of a row, and is named
+# by the size of its blocks. 0 is none. A narrow one leaves what follows the last whole block alone.
+NARROW_ROTATIONS = (8, 16, 32, 64, 128, 256)
+# The wide one cuts that rest into smaller powers of two, the largest first, down to 8. It also
+# first negates input i if `i & (i >> 3) & 7` has an odd count of set bits. Without such signs, an
+# offset that all inputs share, as after a ReLU, would pile up on one of them.
+WIDE_ROTATION = 1024
+ROTATIONS = (0, *NARROW_ROTATIONS, WIDE_ROTATION)
+
 # int8 rows that start on a multiple of this many bytes run on the fast kernels without a copy.
 ROW_BYTES = 16
 
@@ -19,12 +27,24 @@ class Scheme(NamedTuple):
     static: bool = False  # The scale and the zero point are given, and not found from the values.
     per_tensor: bool = False  # A dynamic range is that of all tokens together.
     asymmetric: bool = False
-    rotate: bool = False
+    rotation: int = 0
     fp8: bool = False  # e4m3, and not int8. It has no zero points.
 
     @property
     def dtype(self) -> str:
         return FP8 if self.fp8 else "int8"
+
+
+def rotation_of(rotate: bool | int | None, usual: int = 64) -> int:
+    """What a caller's `rotate` asks for. True is the `usual` one.
+
+    Whoever makes the weights chooses the wide one. For given weights it is 64, as stored ones have.
+    """
+    rotation = usual if rotate == 1 else rotate or 0
+    if rotation not in ROTATIONS:
+        sizes = ", ".join(map(str, ROTATIONS[1:]))
+        raise ArgumentError(f"rotate must be True, False or one of {sizes}, not {rotate!r}")
+    return int(rotation)
 
 
 def padded_length(k: int) -> int:

@@ -7,21 +7,30 @@ from typing import NamedTuple
 
 from lttune.core.call import TermLayout, for_any_m
 from lttune.core.dtypes import ITEM_BYTES
-from lttune.core.scheme import ROTATION_BLOCK, Scheme
+from lttune.core.scheme import WIDE_ROTATION, Scheme
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import term_fields
 
-PIECE, _MAX_THREADS = 8, 1024  # As in pieces.cuh and quantize.cu.
+PIECE, _MOST_HELD, _MAX_THREADS = 8, 4, 1024  # As in pieces.cuh and quantize.cu.
 _STATIC_TERMS = ("x_scale", "x_zero_point")
-_ARRAYS = ("x", "norm_weight", "residual", "values", "scales", "zero_points", "sums", "ranges")
+_INPUTS = ("x", "norm_weight", "residual")
+_ARRAYS = (*_INPUTS, "values", "scales", "zero_points", "sums", "normed", "ranges")
 _MAX_RANGES = 256
 # The scratch memory of a range for the whole tensor.
 RANGES_BYTES = 8 * _MAX_RANGES
 
 # It takes a stream, and the addresses of the arrays that it was bound for.
 Launch = Callable[[int, tuple[int, ...]], None]
+
+
+class Norm(NamedTuple):
+    """An RMSNorm."""
+
+    eps: float
+    adds_one: bool = False  # To its weight.
+    is_kept: bool = False  # Its floats are stored too.
 
 
 class QuantizeCall(NamedTuple):
@@ -36,7 +45,7 @@ class QuantizeCall(NamedTuple):
     scheme: Scheme = Scheme()
     terms: tuple[TermLayout, ...] = ()  # The static scale and zero point.
     constant_weights: bool = False  # Those of the GEMM that follows.
-    norm_eps: float | None = None  # If an RMSNorm comes first.
+    norm: Norm | None = None  # If one comes first.
     residual_stride: int | None = None  # If a residual is added before that.
 
 
@@ -47,15 +56,18 @@ def load_width(dtype: str, alignment_bytes: int, *sizes: int) -> int:
 
 @for_any_m
 def build(call: QuantizeCall) -> Build:
-    sizes = call.k, call.x_stride, call.residual_stride or 0
+    sizes, norm = (call.k, call.x_stride, call.residual_stride or 0), call.norm or Norm(0)
     return Build.of(
         "operands/quantize",
         in_dtype=call.dtype,
         width=load_width(call.dtype, call.alignment_bytes, *sizes),
-        norm=int(call.norm_eps is not None),
+        norm=int(call.norm is not None),
+        norm_adds_one=int(norm.adds_one),
+        keeps_norm=int(norm.is_kept),
         residual=int(call.residual_stride is not None),
         whole_pieces=int(not call.values_stride % PIECE),
-        whole_blocks=int(call.scheme.rotate and not call.k % ROTATION_BLOCK),
+        whole_blocks=int(not call.k % (call.scheme.rotation or 1)),
+        long_rows=int(call.k > _MAX_THREADS * _MOST_HELD * PIECE),
         **{name: int(flag) for name, flag in call.scheme._asdict().items()},
     )
 
@@ -77,15 +89,21 @@ def _threads(gpu: Gpu, call: QuantizeCall) -> int:
     """A few rows end sooner on many threads each; many rows need more loads in flight instead."""
     one_piece_each, two_each, four_each = [
         min(_MAX_THREADS, 32 * max(1, math.ceil(call.k / (32 * PIECE * held))))
-        for held in (1, 2, 4)
+        for held in (1, 2, _MOST_HELD)
     ]
+    if call.scheme.rotation == WIDE_ROTATION:  # A warp must hold a whole block.
+        return four_each
     rows_per_sm = math.ceil(call.m / gpu.sm_count)
     if rows_per_sm <= 1:
         return one_piece_each
     # Blocks that start early crowd onto the first SMs to come free, and larger ones spread out.
     # That pays up to this many threads an SM, as measured on an H100.
-    are_few = rows_per_sm * two_each <= (1024 if call.scheme.rotate else 768)
-    return two_each if are_few or call.norm_eps is not None else four_each
+    are_few = rows_per_sm * two_each <= (1024 if call.scheme.rotation else 768)
+    return two_each if are_few or call.norm else four_each
+
+
+def AHEAD(gpu: Gpu, call: QuantizeCall) -> int:
+    return 0
 
 
 @lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
@@ -103,7 +121,8 @@ def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
         "k": call.k,
         "range_count": range_count,
         "constant_weights": call.constant_weights,
-        "norm_eps": call.norm_eps or 0,
+        "norm_eps": call.norm.eps if call.norm else 0,
+        "rows_ahead": AHEAD(gpu, call),
     }
     quantize = function.launcher(call.m, late, fields)
     if not call.scheme.per_tensor:

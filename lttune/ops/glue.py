@@ -7,7 +7,7 @@ from lttune.core.dtypes import DEQUANT_DTYPES, FP8, dtype_name
 from lttune.core.scheme import Scheme, padded_length
 from lttune.cuda import driver
 from lttune.errors import ArgumentError
-from lttune.kernels.quantize import QuantizeCall
+from lttune.kernels.quantize import Norm, QuantizeCall
 from lttune.kernels.sum_choices import SumCall
 from lttune.ops.arguments import Arguments, Array
 
@@ -17,9 +17,9 @@ def quantize_call(
     pad: bool,
     per_tensor: bool,
     asymmetric: bool,
-    rotate: bool,
+    rotation: int,
     dtype: Any,
-    norm_eps: float | None,
+    norm: Norm | None,
     constant_weights: bool = False,
 ) -> QuantizeCall:
     """`given` has x; if they are static, x_scale and x_zero_point; and a norm's operands."""
@@ -27,12 +27,12 @@ def quantize_call(
     if given.has("x_zero_point") != (is_static and asymmetric):
         raise ArgumentError("x_zero_point must be given with x_scale if asymmetric, and only then")
     (m, k), dtype = x.shape, dtype_name(dtype)
-    scheme = Scheme(is_static, per_tensor and not is_static, asymmetric, rotate, dtype == FP8)
+    scheme = Scheme(is_static, per_tensor and not is_static, asymmetric, rotation, dtype == FP8)
     _check_values_dtype(given, dtype, scheme)
     terms = given.terms(m, 0, "", names=("x_scale", "x_zero_point")) if is_static else ()
     layout = x.strides[0], x.alignment_bytes, padded_length(k) if pad else k
     call = QuantizeCall(m, k, x.dtype, *layout, scheme, terms, constant_weights)
-    return call if norm_eps is None else _with_norm(given, x, call, norm_eps)
+    return call if norm is None else _with_norm(given, x, call, norm)
 
 
 def _check_values_dtype(given: Arguments, dtype: str, scheme: Scheme) -> None:
@@ -44,17 +44,15 @@ def _check_values_dtype(given: Arguments, dtype: str, scheme: Scheme) -> None:
         raise ArgumentError(f"{FP8} needs sm_{driver.FIRST_ARCH_WITH_FP8} or later, not sm_{arch}")
 
 
-def _with_norm(given: Arguments, x: Array, call: QuantizeCall, eps: float) -> QuantizeCall:
+def _with_norm(given: Arguments, x: Array, call: QuantizeCall, norm: Norm) -> QuantizeCall:
     if call.scheme.static or call.scheme.per_tensor:
         raise ArgumentError("a norm needs a dynamic scale for each token")
-    if not 0 <= eps <= 1:
-        raise ArgumentError(f"eps must be from 0 to 1, not {eps}")
+    if not 0 <= norm.eps <= 1:
+        raise ArgumentError(f"eps must be from 0 to 1, not {norm.eps}")
     weight = given.array("norm_weight", (x.dtype,))
     if weight.shape != (call.k,) or (call.k > 1 and weight.strides != (1,)):
         raise ArgumentError(f"norm_weight must be {call.k} adjacent values, as a row of x is")
-    call = call._replace(
-        norm_eps=eps, alignment_bytes=min(x.alignment_bytes, weight.alignment_bytes)
-    )
+    call = call._replace(norm=norm, alignment_bytes=min(x.alignment_bytes, weight.alignment_bytes))
     if not given.has("residual"):
         return call
     if (residual := given.matrix("residual", (x.dtype,))).shape != x.shape:

@@ -9,6 +9,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from lttune.core.call import FULL_ALIGNMENT
+from lttune.core.scheme import rotation_of
 from lttune.cuda import driver
 from lttune.cuda.arrays import dense_strides, describe, kind_of
 from lttune.cuda.driver import Gpu
@@ -64,10 +65,13 @@ _Normed = namedtuple("_Normed", "x norm_weight residual")
 _Weighted = namedtuple("_Weighted", "x weights")
 
 
-def _quantizing(gpu: Gpu, given: Arguments, dtype: Any, eps: float | None, *flags: Any) -> Glue:
-    pad, per_tensor, asymmetric, rotate, constant_weights = map(bool, flags)
-    scheme = per_tensor, asymmetric or given.has("x_zero_point"), rotate, dtype
-    call = quantize_call(given, pad, *scheme, eps, constant_weights)
+def _quantizing(
+    gpu: Gpu, given: Arguments, dtype: Any, eps: float | None, rotate: bool | int, *flags: Any
+) -> Glue:
+    pad, per_tensor, asymmetric, constant_weights = map(bool, flags)
+    scheme = per_tensor, asymmetric or given.has("x_zero_point"), rotation_of(rotate), dtype
+    norm = None if eps is None else quantize_kernel.Norm(eps)
+    call = quantize_call(given, pad, *scheme, norm, constant_weights)
     outputs = quantize_kernel.outputs(call)
     late = *given.layouts._fields, *outputs
     glue = Glue([*outputs.values()], quantize_kernel.bind(gpu, call, late) if call.m else None)
@@ -85,7 +89,7 @@ def quantize(
     x_zero_point: Any = None,
     asymmetric: bool = False,
     per_tensor: bool = False,
-    rotate: bool = False,
+    rotate: bool | int = False,
     pad: bool = False,
     dtype: Any = "int8",
     constant_weights: bool = False,
@@ -100,13 +104,14 @@ def quantize(
     `asymmetric` spreads a row's range over -128 to 127, and returns int32 zero points [M] third.
     `per_tensor` finds one range for all rows. `x_scale`, and `x_zero_point` if asymmetric, are
     static values to use instead; what lies beyond their range saturates. `rotate` first applies a
-    Hadamard transform to each block of 64 inputs, which w must have had too. With `pad`, the
-    values are a view whose rows start on 16 bytes, which spares the GEMM a copy where K is odd.
+    Hadamard transform to blocks of inputs, which w must have had too: of 64 if True, and of 1024
+    for the wide rotation of `lttune.torch`. With `pad`, the values are a view whose rows start on
+    16 bytes, which spares the GEMM a copy where K is odd.
 
     A GEMM with `constant_weights` that follows starts to fetch them once all work before this call
     has ended. With `constant_weights` here too, it does not wait for that.
     """
-    options = dtype, None, pad, per_tensor, asymmetric, rotate, constant_weights
+    options = dtype, None, rotate, pad, per_tensor, asymmetric, constant_weights
     if x_scale is None and x_zero_point is None and not (asymmetric or per_tensor or pad):
         # For the usual call, run_glue written out: that spares the host a fifth of its time.
         x_type: type = type(x)
@@ -129,7 +134,7 @@ def norm_quantize(
     *,
     residual: Any = None,
     asymmetric: bool = False,
-    rotate: bool = False,
+    rotate: bool | int = False,
     pad: bool = False,
     dtype: Any = "int8",
     constant_weights: bool = False,
@@ -142,7 +147,7 @@ def norm_quantize(
     """
     if not isinstance(eps, int | float):
         raise ArgumentError(f"eps must be a number, not {eps!r}")
-    options = dtype, eps, pad, False, asymmetric, rotate, constant_weights
+    options = dtype, eps, rotate, pad, False, asymmetric, constant_weights
     return run_glue(_quantizing, _Normed, (x, norm_weight, residual), options)
 
 

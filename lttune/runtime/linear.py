@@ -2,9 +2,11 @@
 
 import math
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands
+from lttune.core.layer import FIELDS, OPTIONS, Epilogue, Prologue, Weight, parts_of
 from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind, Layout, dense_strides
 from lttune.errors import ArgumentError
@@ -16,6 +18,14 @@ from lttune.runtime.launching import launch
 from lttune.runtime.ready import Ready
 
 _ALIGNED: Operands[int] = Operands._make([FULL_ALIGNMENT] * len(Operands._fields))
+_X, _W, _OUT, _NORM_WEIGHT = map(Operands._fields.index, ("x", "w", "out", "norm_weight"))
+_NO_LAYOUTS: list[Layout | None] = [None] * len(Operands._fields)
+_NO_ADDRESSES = [0] * len(Operands._fields)
+
+# These pick from all that a call gives, which ends with a None for whatever it does not.
+_GIVEN = (*FIELDS, "x", "normed")
+_arrays = itemgetter(*(_GIVEN.index(name) if name in _GIVEN else -1 for name in Operands._fields))
+_options = itemgetter(*(place if name in OPTIONS else -1 for place, name in enumerate(FIELDS)))
 
 
 def _rows(x: Layout) -> tuple[int, int] | None:
@@ -34,73 +44,71 @@ def _rows(x: Layout) -> tuple[int, int] | None:
 
 
 @lru_cache(maxsize=1024)
-def _layer_calls(kind: ArrayKind, x: Layout, *rest: Any) -> tuple[QuantizeCall, Call]:
-    options, x_offset, w_offset, w, *terms, norm_weight = rest
-    layouts = Operands(x, w, None, *terms)._replace(norm_weight=norm_weight)
-    floats_bytes, w_bytes = math.gcd(x_offset, 16), math.gcd(w_offset, 16)
+def _layer_calls(
+    kind: ArrayKind, options: tuple[Any, ...], floats_offset: int, w_offset: int, *layouts: Any
+) -> tuple[QuantizeCall, Call]:
+    floats_bytes, w_bytes = math.gcd(floats_offset, 16), math.gcd(w_offset, 16)
     alignments = _ALIGNED._replace(x=floats_bytes, w=w_bytes, norm_weight=floats_bytes)
-    return linear_calls(Arguments(kind, layouts, alignments), *options)
+    given = Arguments(kind, Operands(*layouts), alignments)
+    return linear_calls(given, *parts_of(options))
 
 
 @kept_until_reload
 def _prepare_linear(
-    kind: ArrayKind, in_use: CacheInUse, x: Layout, *rest: Any
+    kind: ArrayKind,
+    in_use: CacheInUse,
+    options: tuple[Any, ...],
+    floats_offset: int,
+    w_offset: int,
+    x: Layout,
+    *layouts: Layout | None,
 ) -> tuple[Ready, tuple[Any, ...]] | None:
     if (rows := _rows(x)) is None:
         return None
     (m, stride), (sizes, _, dtype, device) = rows, x
     # What is right for the most rows is right for any, so one check serves every M.
     most_rows = (max(m, MAX_ROWS), sizes[-1]), (stride, 1), dtype, device
-    first, call = _layer_calls(kind, most_rows, *rest)
+    first, call = _layer_calls(kind, options, floats_offset, w_offset, most_rows, *layouts)
     operation, shape = LINEAR[call.dtype](QuantizeCall(m, *first[1:])), (*sizes[:-1], call.channels)
     ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
     return ready, (shape, dense_strides(shape), dtype)
 
 
-def linear(kind: ArrayKind, given: tuple[Any, ...]) -> Any:
-    """`lttune.torch.linear.int8_linear` on a GPU, given all its arguments.
+def linear(
+    kind: ArrayKind,
+    x: Any,
+    weight: Weight,
+    prologue: Prologue,
+    epilogue: Epilogue,
+    cache: str = "",
+    normed: Any = None,
+) -> Any:
+    """`lttune.torch.linear.linear` on a GPU.
 
     Layers of one shape share what is prepared. An eager model's speed is the host's, so this has
-    one lookup and no loop.
+    one lookup.
     """
-    x, w, w_scale, bias, cache, x_scale, x_zero_point, w_sums = given[:8]
-    per_tensor, rotate, gate, norm_weight, norm_eps = given[8:]
-    layout, address = kind.layout, kind.address
-    x_at, w_at, norm_at = address(x), address(w), 0 if norm_weight is None else address(norm_weight)
+    given = (*weight, *prologue, *epilogue, x, normed, None)
+    arrays, layouts, at = _arrays(given), _NO_LAYOUTS.copy(), _NO_ADDRESSES.copy()
+    layout, address, place = kind.layout, kind.address, 0
+    for array in arrays:
+        if array is not None:
+            layouts[place], at[place] = layout(array), address(array)
+        place += 1  # noqa: SIM113  # `enumerate` is slower.
     prepared = _prepare_linear(
         kind,
         cache or cache_in_use(None),
-        layout(x),
-        (per_tensor, rotate, gate, norm_eps),
-        (x_at | norm_at) % 16,
-        w_at % 16,
-        layout(w),
-        layout(w_scale),
-        None if x_scale is None else layout(x_scale),
-        None if bias is None else layout(bias),
-        None if x_zero_point is None else layout(x_zero_point),
-        None if w_sums is None else layout(w_sums),
-        None if norm_weight is None else layout(norm_weight),
+        _options(given),
+        (at[_X] | at[_NORM_WEIGHT]) % 16,
+        at[_W] % 16,
+        *layouts,
     )
     if prepared is None:
-        return linear(kind, (x.contiguous(), *given[1:]))
+        return linear(kind, x.contiguous(), weight, prologue, epilogue, cache, normed)
     ready, output = prepared
     if not kind.is_current(ready.gpu.index):
         with kind.made_current(ready.gpu):
-            return linear(kind, given)
-    out = kind.empty(*output)
-    at = (
-        x_at,
-        w_at,
-        address(out),
-        address(w_scale),
-        0 if x_scale is None else address(x_scale),
-        0 if bias is None else address(bias),
-        0 if x_zero_point is None else address(x_zero_point),
-        0 if w_sums is None else address(w_sums),
-        0,
-        0,
-        norm_at,
-    )
+            return linear(kind, x, weight, prologue, epilogue, cache, normed)
+    at[_OUT] = address(out := kind.empty(*output))
     launch(kind, ready, tuple.__new__(Operands, at))
     return out

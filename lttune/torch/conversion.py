@@ -5,16 +5,19 @@ import warnings
 from collections import Counter
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
+from lttune.core.layer import Weight
 from lttune.core.resources import FilePath
+from lttune.core.scheme import WIDE_ROTATION, rotation_of
 from lttune.errors import ArgumentError
 from lttune.torch.checkpoints import saving, simulated
-from lttune.torch.fusion.owning import join_siblings
-from lttune.torch.layers import experts, replacing, terms
-from lttune.torch.layers.experts import Int8Experts
-from lttune.torch.layers.int8 import Int8Linear, Layer, use_cache
+from lttune.torch.fusion import fused
+from lttune.torch.layers import replacing
+from lttune.torch.layers.module import Int8Module, use_cache
+from lttune.torch.weight import Int8Weight
 
 _HEAD_NAMES = ("lm_head", "head", "output", "classifier")
 _TOO_LATE_TO_ROTATE = "rotate=True needs float weights, and this model's are quantised"
@@ -27,7 +30,7 @@ def convert(
     head: bool = False,
     skip: Collection[str] = (),
     cache: FilePath | None = None,
-    rotate: bool = False,
+    rotate: bool | int | None = None,
     fuse: bool = False,
     glue: bool = False,
 ) -> nn.Module:
@@ -37,23 +40,23 @@ def convert(
 
     The output head stays unless `head` is true: the model's `get_output_embeddings()`, or its own
     child named lm_head, head, output or classifier. So do the layers and blocks in `skip`, whose
-    names may hold the shell's wildcards. `rotate` spreads outliers over their neighbours before
-    rounding. `fuse` runs siblings that read the same input as one GEMM, with the same result.
-    `glue` does that, and also moves the RMSNorm before such a GEMM and the gate after it into our
-    kernels, which round those less often.
+    names may hold the shell's wildcards. Adapters stay too.
+
+    Weights and inputs are rotated, which spreads their outliers before they are rounded, unless
+    `rotate` is False. `fuse` runs siblings that read the same input as one GEMM, with the same
+    result. `glue` does that, and also moves the RMSNorm before such a GEMM and the gate after it
+    into our kernels, which round those less often.
 
     A compressed-tensors model that transformers has loaded gets the layers of its checkpoint.
     """
+    rotation = rotation_of(True if rotate is None else rotate, WIDE_ROTATION)
 
-    def quantized(linear: nn.Module) -> Layer:
-        if experts.are_replaceable(linear):
-            return Int8Experts(linear, rotate)
-        weight, scale = terms.quantized(replacing.matrix(linear), rotate)
-        return Int8Linear(weight, scale, linear.bias, cache=cache, rotate=rotate)
+    def quantized(old: nn.Module) -> Int8Module:
+        floats = replacing.weights_of(old).items()
+        weights = {name: Int8Weight.of(Weight(w, None, rotation=rotation)) for name, w in floats}
+        return replacing.int8_layer(old, weights)
 
-    if replacing.is_replaceable(model):
-        return quantized(model)
-    if isinstance(model, nn.Linear) and simulated.is_checkpoint(model):
+    if replacing.weights_of(model):
         return convert(nn.Sequential(model), cache=cache, rotate=rotate)[0]
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
     if simulated.is_checkpoint(model):
@@ -62,14 +65,13 @@ def convert(
         simulated.adopt(model, skipped)
         kept = set(_modules(model))
     else:
-        kept = skipped if head else skipped | _heads(model)
+        kept = skipped | _within(model, _adapters(model) + ([] if head else _heads(model)))
         places: dict[int, list[str]] = {}
         for name, module in _modules(model).items():
-            is_known = replacing.is_replaceable(module) or experts.are_replaceable(module)
-            if name and name not in kept and is_known:
+            if name and name not in kept and replacing.is_replaceable(module):
                 places.setdefault(id(module), []).append(name)
-        layers = (module for module in model.modules() if isinstance(module, Layer))
-        if rotate and not places and not all(layer.rotate for layer in layers):
+        weights = (p for p in model.parameters() if isinstance(p, Int8Weight))
+        if rotate and not places and not all(weight.rotation for weight in weights):
             raise ArgumentError(_TOO_LATE_TO_ROTATE)
         # Only by name, so that each layer's old weights are freed before the next is made.
         for names in places.values():
@@ -78,7 +80,7 @@ def convert(
     saving.redirect_save_pretrained(model)
     _report_share(model, kept)
     if fuse or glue:
-        join_siblings(model, glue)
+        fused.fuse(model, glue)
     return model
 
 
@@ -86,10 +88,31 @@ def _modules(model: nn.Module) -> dict[str, nn.Module]:
     return dict(model.named_modules(remove_duplicate=False))
 
 
-def _heads(model: nn.Module) -> set[str]:
+def _within(model: nn.Module, parts: list[Any]) -> set[str]:
+    inside = {module for part in parts if isinstance(part, nn.Module) for module in part.modules()}
+    return {name for name, module in _modules(model).items() if module in inside}
+
+
+def _heads(model: nn.Module) -> list[Any]:
+    """A head is one layer, perhaps under an adapter."""
     heads = [getattr(model, name, None) for name in _HEAD_NAMES]
     heads += [model.get_output_embeddings()] if hasattr(model, "get_output_embeddings") else []
-    return {name for name, module in _modules(model).items() if any(module is h for h in heads)}
+    layers = (getattr(head, "base_layer", head) for head in heads if isinstance(head, nn.Module))
+    return [layer for layer in layers if not any(layer.children())]
+
+
+def _adapters(model: nn.Module) -> list[Any]:
+    """The parts that peft trains, swaps and saves. Its wrappers list them."""
+    listed = ((m, getattr(type(m), "adapter_layer_names", ())) for m in model.modules())
+    found = [getattr(module, name, None) for module, names in listed for name in names]
+    return [
+        *found,
+        *(
+            module._modules.get("prompt_encoder")
+            for module in model.modules()
+            if hasattr(module, "peft_config")
+        ),
+    ]
 
 
 def _skipped(model: nn.Module, patterns: Collection[str]) -> set[str]:
@@ -110,10 +133,8 @@ def _report_share(model: nn.Module, kept: set[str]) -> None:
     converted, total = 0, 0
     missed: Counter[str] = Counter()
     for name, module in model.named_modules():
-        if isinstance(module, Int8Linear):
-            converted += module.in_features * module.out_features
-        elif isinstance(module, Int8Experts):
-            converted += sum(module.get_buffer(name).numel() for name in experts.STACKS)
+        if isinstance(module, Int8Module):
+            converted += sum(weight.numel() for weight in module.int8_weights().values())
         elif not isinstance(module, nn.Embedding | nn.EmbeddingBag):
             matrices = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
             size = sum(p.numel() for p in matrices if p.dim() > 1)

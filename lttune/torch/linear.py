@@ -1,92 +1,94 @@
 """The int8 linear function, and the operator that stands for it in a traced program."""
 
-import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lttune.core.scheme import Scheme, padded_length
+from lttune.core.layer import FIELDS, OPTIONS, Epilogue, Prologue, Weight, parts_of
 from lttune.cuda.arrays import kind_of
-from lttune.runtime.linear import linear
-from lttune.torch import plain
-from lttune.torch.operators import is_traced, operator
+from lttune.runtime.linear import linear as linear_on_gpu
+from lttune.torch import plain, terms
+from lttune.torch.operators import autocast, is_traced, needs_gradient, operator
 
+NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()
 _KIND = kind_of(Tensor)
+_is_grad_enabled, _is_any_autocast_enabled = (
+    torch.is_grad_enabled,
+    torch._C._is_any_autocast_enabled,
+)
 
 
-def padded(weight: Tensor) -> Tensor:
-    """int8 [N, K] with rows that the kernels read fastest: a view of a wider copy, if K is odd."""
-    n, k = weight.shape
-    if padded_length(k) == k:
-        return weight.contiguous()
-    return weight.new_zeros(n, padded_length(k))[:, :k].copy_(weight)
-
-
-def int8_linear(
+def linear(
     x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    cache: str,
-    input_scale: Tensor | None = None,
-    input_zero_point: Tensor | None = None,
-    w_sums: Tensor | None = None,
-    per_tensor: bool = False,
-    rotate: bool = False,
-    gate: str = "",
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 0.0,
+    weight: Weight,
+    prologue: Prologue = NO_PROLOGUE,
+    epilogue: Epilogue = NO_EPILOGUE,
+    cache: str = "",
+    normed: Tensor | None = None,
 ) -> Tensor:
-    """Quantise x [..., K], multiply it by the int8 weight [N, K], and return x's dtype.
+    """Quantise x [..., K], multiply it by the weight, and return x's dtype, or autocast's.
 
-    `scale` is float32 [N]; so is `bias`, or of x's dtype. `cache` names a file, or is empty.
-    One float32 `input_scale` makes the activations static. `w_sums`, the int32 sums of the
-    weight's rows, makes them asymmetric; static ones then have one int32 `input_zero_point`.
-    With `rotate`, the weight must have been quantised from `plain.rotated` floats.
-    A float8_e4m3fn weight gets activations of that dtype.
-
-    `gate` is that of `gemm_dequant`, and the norm that of `norm_quantize`.
+    `cache` names a file, or is empty. In an eager call, `normed` is a contiguous tensor like x that
+    gets the floats of the prologue's norm. Only a call without a norm or a gate has a gradient.
     """
-    tensors = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums
+    if _is_any_autocast_enabled():
+        x = autocast(x)
+    if (bias := epilogue.bias) is not None and bias.dtype != x.dtype:
+        epilogue = epilogue._replace(bias=(bias := bias.float()))
+    if _is_grad_enabled() and needs_gradient(x, bias):
+        assert prologue.norm_weight is None and not epilogue.gate
+        return _WithGradient.apply(x, bias, weight, cache)
     if is_traced(x):
-        norm = None if norm_weight is None else norm_weight.detach(), norm_eps
-        return _op(x.detach(), *tensors[1:], per_tensor, rotate, gate, *norm)
-    given = (*tensors, per_tensor, rotate, gate, norm_weight, norm_eps)
-    return linear(_KIND, given) if x.is_cuda else _linear(*given)
+        return _op(x, cache, *weight, *prologue, *epilogue)
+    if x.is_cpu and weight.w.is_cpu:
+        return plain.linear(x, weight, prologue, epilogue, normed)
+    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache, normed)
 
 
-def _linear(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    bias: Tensor | None,
-    cache: str,
-    input_scale: Tensor | None = None,
-    input_zero_point: Tensor | None = None,
-    w_sums: Tensor | None = None,
-    per_tensor: bool = False,
-    rotate: bool = False,
-    gate: str = "",
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 0.0,
-) -> Tensor:
-    if not (x.is_cpu and weight.is_cpu):
-        tensors = x, weight, scale, bias, cache, input_scale, input_zero_point, w_sums
-        return linear(_KIND, (*tensors, per_tensor, rotate, gate, norm_weight, norm_eps))
-    is_static, is_fp8 = input_scale is not None, weight.is_floating_point()
-    scheme = Scheme(is_static, per_tensor, w_sums is not None, rotate, is_fp8)
-    if norm_weight is None:
-        quantized = plain.quantize(x.detach(), scheme, input_scale, input_zero_point)
-    else:
-        quantized = plain.norm_quantize(x.detach(), norm_weight.detach(), norm_eps, scheme)
-    return plain.gated(plain.gemm_dequant(quantized, weight, scale, bias), gate).to(x.dtype)
+class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
+    """The gradient is that of the float layer with the dequantised weight."""
+
+    @staticmethod
+    def forward(x: Tensor, bias: Tensor | None, weight: Weight, cache: str) -> Tensor:
+        return linear(x, weight, NO_PROLOGUE, Epilogue(bias), cache)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
+        context.save_for_backward(inputs[2].w, inputs[2].w_scale)
+        context.rotation, context.has_bias = inputs[2].rotation, inputs[1] is not None
+
+    @staticmethod
+    def backward(context: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
+        w, w_scale = context.saved_tensors
+        # Rotating the product back costs far less than rotating the weight back.
+        of_rotated = of_y @ (w.float() * w_scale[:, None]).to(of_y.dtype)
+        of_x = plain.rotated(of_rotated, context.rotation, back=True).to(of_y.dtype)
+        of_bias = of_y.reshape(-1, len(w)).sum(0) if context.has_bias else None
+        return of_x, of_bias, None, None
 
 
-def _fake_linear(*arguments: Any, **options: Any) -> Tensor:
-    given = _SIGNATURE.bind(*arguments, **options).arguments
-    x, rows = given["x"], given["weight"].shape[0]
-    return x.new_empty(*x.shape[:-1], rows // 2 if given.get("gate") else rows)
+def _real(x: Tensor, cache: str, *values: Any) -> Tensor:
+    weight, prologue, epilogue = parts_of(values)
+    if x.is_cpu and weight.w.is_cpu:
+        return plain.linear(x, weight, prologue, epilogue)
+    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache)
 
 
-_SIGNATURE = inspect.signature(_linear)
-_op = operator("int8_linear", _linear, _fake_linear)
+def _fake(x: Tensor, _cache: str, *values: Any) -> Tensor:
+    weight, _, epilogue = parts_of(values)
+    return x.new_empty(*x.shape[:-1], weight.w.shape[0] // (2 if epilogue.gate else 1))
+
+
+_ARGUMENTS = (f"{OPTIONS[n].__name__ if n in OPTIONS else 'Tensor?'} {n}" for n in FIELDS)
+_op = operator(
+    "int8_linear", _real, _fake, f"(Tensor x, str cache, {', '.join(_ARGUMENTS)}) -> Tensor"
+)
+
+
+padded = terms.padded
+
+
+def int8_linear(x: Tensor, w: Tensor, scale: Tensor, bias: Any, cache: str, *input: Any) -> Tensor:
+    weight = Weight(w, scale, input[2], *input[:2])
+    return linear(x, weight, NO_PROLOGUE, Epilogue(bias), cache)

@@ -18,9 +18,26 @@ def is_traced(x: Tensor) -> Any:
     return _is_compiling() or _has_override(x) or _count_dispatch_modes() or _is_tracing()
 
 
-def operator(name: str, real: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
-    """`real` is annotated, and changes none of its arguments. `fake` gives its result's shape."""
-    _library.define(name + torch.library.infer_schema(real, mutates_args=()))
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return bool(torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+
+
+def autocast(x: Tensor) -> Tensor:
+    """x as PyTorch would give it to a float layer."""
+    kind = x.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def operator(
+    name: str, real: Callable[..., Tensor], fake: Callable[..., Tensor], schema: str = ""
+) -> Any:
+    """`real` changes none of its arguments, and is annotated unless it has a `schema`.
+
+    `fake` gives its result's shape.
+    """
+    _library.define(name + (schema or torch.library.infer_schema(real, mutates_args=())))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lttune::{name}", fake, lib=_library)
     return getattr(torch.ops.lttune, name).default

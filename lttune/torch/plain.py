@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lttune.core.scheme import ROTATION_BLOCK, Scheme
+from lttune.core.layer import Epilogue, Prologue, Weight
+from lttune.core.scheme import WIDE_ROTATION, Scheme
 from lttune.kernels.quantize import PIECE
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,25 +32,41 @@ def _divided(dividend: Tensor, divisor: float) -> Tensor:
     return dividend / torch.full_like(dividend, divisor)
 
 
-def rotated(x: Tensor) -> Tensor:
-    """The orthonormal Hadamard transform of each whole block of the last dimension, in float32.
+def _hadamard(x: Tensor, block: int) -> Tensor:
+    """Of each block of x's rows. The rounds are in the order of cuda_src/operands/rotation.cuh."""
+    y = x
+    for distance in 1, 2, 4, 512, 256, 8, 16, 32, 64, 128:
+        if distance < block:
+            low, high = y.reshape(len(x) // (2 * distance), 2, distance, x.shape[1]).unbind(1)
+            y = torch.stack((low + high, low - high), 1)
+    return y.reshape(x.shape) * block**-0.5
 
-    It is its own inverse, and rotating both x and w leaves their product as it was.
+
+def rotated(x: Tensor, rotation: int, back: bool = False) -> Tensor:
+    """x in float32, with its last dimension rotated, or rotated `back`.
+
+    Rotating both x and w leaves their product as it was.
     """
-    x, whole = x.float(), x.shape[-1] // ROTATION_BLOCK * ROTATION_BLOCK
-    blocks, distance = x[..., :whole], 1
-    while distance < ROTATION_BLOCK:
-        low, high = blocks.reshape(-1, 2, distance).unbind(1)
-        blocks, distance = torch.stack((low + high, low - high), 1), 2 * distance
-    blocks = blocks.view(*x.shape[:-1], whole) * ROTATION_BLOCK**-0.5
-    return torch.cat((blocks, x[..., whole:]), -1)
+    if not rotation or not x.numel():
+        return x.float()
+    k, is_wide = x.shape[-1], rotation == WIDE_ROTATION
+    lengths = {rotation: k // rotation * rotation}  # Of the blocks of each size, together.
+    lengths |= {size: k & size for size in (512, 256, 128, 64, 32, 16, 8) if is_wide}
+    lengths[1] = k - sum(lengths.values())
+    places = torch.arange(k, device=x.device)[:, None]
+    bits = (places & places >> 3) * (places < k - lengths[1]) * is_wide
+    signs = 1 - 2 * ((bits ^ bits >> 1 ^ bits >> 2) & 1)
+    columns = x.reshape(-1, k).T.contiguous().float()  # Each round then adds long runs.
+    parts = (columns if back else columns * signs).split(list(lengths.values()))
+    columns = torch.cat([_hadamard(part, size) for part, size in zip(parts, lengths, strict=True)])
+    return (columns * signs if back else columns).T.contiguous().view(x.shape)
 
 
 def quantize(
     x: Tensor, scheme: Scheme, scale: Tensor | None = None, zero_point: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `lttune.quantize`, over the last dimension: values, scales and zero points, as float32."""
-    x, dtype = rotated(x) if scheme.rotate else x.float(), getattr(torch, scheme.dtype)
+    x, dtype = rotated(x, scheme.rotation), getattr(torch, scheme.dtype)
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     if scheme.per_tensor and not scheme.static and x.numel():
         low, high = low.amin().expand_as(low), high.amax().expand_as(high)
@@ -71,15 +88,24 @@ def quantize(
     return values.where(scales > 0, 0), scales, zero_points.where(scales > 0, 0)
 
 
-def norm_quantize(
-    x: Tensor, weight: Tensor, eps: float, scheme: Scheme
-) -> tuple[Tensor, Tensor, Tensor]:
-    """As `lttune.norm_quantize`. Squares are added in float32 within a piece, in float64 beyond."""
+def _root_mean_square(x: Tensor, eps: float) -> Tensor:
+    """Squares are added in float32 within a piece, and in float64 beyond."""
     x, k = x.float(), x.shape[-1]
-    values, scales, zero_points = quantize(x * weight, scheme)
     pieces = functional.pad(x * x, (0, -k % PIECE)).unflatten(-1, (-1, PIECE))
     squares = sum(pieces.unbind(-1), x.new_zeros(())).double().sum(-1, keepdim=True).float()
-    return values, scales / (_divided(squares, k) + eps).double().sqrt().float(), zero_points
+    return (_divided(squares, k) + eps).double().sqrt().float()
+
+
+def norm_quantize(
+    x: Tensor, norm: Prologue, scheme: Scheme, normed: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `lttune.norm_quantize`. `normed` gets the norm's floats."""
+    weighted = x.float() * (norm.norm_weight.float() + int(norm.norm_adds_one))
+    values, scales, zero_points = quantize(weighted, scheme)
+    size = _root_mean_square(x, norm.norm_eps)
+    if normed is not None:
+        normed.copy_(weighted * size.reciprocal())
+    return values, scales / size, zero_points
 
 
 def gemm_dequant(
@@ -99,16 +125,25 @@ def gated(y: Tensor, gate: str) -> Tensor:
     return ACTIVATIONS[gate](gates) * ups
 
 
-def experts(
-    x: Tensor, chosen: Tensor, weight: Tensor, w_scale: Tensor, gate: str, scheme: Scheme
+def linear(
+    x: Tensor, weight: Weight, prologue: Prologue, epilogue: Epilogue, normed: Tensor | None = None
 ) -> Tensor:
+    if prologue.norm_weight is None:
+        quantized = quantize(x, weight.scheme, weight.x_scale, weight.x_zero_point)
+    else:
+        quantized = norm_quantize(x, prologue, weight.scheme, normed)
+    y = gemm_dequant(quantized, weight.w, weight.w_scale, epilogue.bias)
+    return gated(y, epilogue.gate).to(x.dtype)
+
+
+def experts(x: Tensor, chosen: Tensor, stack: Weight, gate: str) -> Tensor:
     """As `gather_gemm_scatter` after `quantize`. x has a row for each token or for each choice."""
     if len(x) != chosen.numel():
         x = x.repeat_interleave(chosen.shape[1], 0)
-    y = x.new_zeros(len(x), weight.shape[1] // (2 if gate else 1))
-    for expert, own in enumerate(zip(weight, w_scale.flatten(1), strict=True)):
-        rows = chosen.flatten() == expert
-        y[rows] = gated(gemm_dequant(quantize(x[rows], scheme), *own, None), gate).to(x.dtype)
+    y = x.new_zeros(len(x), stack.w.shape[1] // (2 if gate else 1))
+    for expert, (w, w_scale) in enumerate(zip(stack.w, stack.w_scale, strict=True)):
+        rows, weight = chosen.flatten() == expert, stack._replace(w=w, w_scale=w_scale)
+        y[rows] = linear(x[rows], weight, Prologue(), Epilogue(gate=gate))
     return y
 
 

@@ -11,9 +11,10 @@ from lttune.cache.lookup import Cache
 from lttune.core.resources import FilePath, user_path
 from lttune.runtime import caches
 from lttune.runtime.ready import waiting
-from lttune.torch.fusion.owning import joins
-from lttune.torch.layers.experts import STACKS, Int8Experts
-from lttune.torch.layers.int8 import layers_of, use_cache
+from lttune.torch.fusion.fused import joined_calls
+from lttune.torch.layers.experts import Int8Experts
+from lttune.torch.layers.module import layers_of, use_cache
+from lttune.torch.weight import held
 from lttune.tuning import api
 from lttune.workloads.grids import paddle_ms
 
@@ -39,24 +40,23 @@ def _run_experts(layer: Int8Experts, x: Tensor) -> Tensor:
 
 def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], object]]:
     """Each different call that the model makes, and a function that makes it."""
-    owners = joins(model)
-    joined = {part: join for join in owners for part in join.parts.values()}
+    calls: list[tuple[list[Any], Callable[[Tensor], object]]] = list(joined_calls(model))
+    joined = {layer for layers, _ in calls for layer in layers}
+    calls += [([each], each.forward) for each in layers_of(model).values() if each not in joined]
     gemms: dict[_Gemm, Callable[[Tensor], object]] = {}
-    for layer in layers_of(model).values():
-        if isinstance(layer, Int8Experts):
-            stacks = [layer.get_buffer(name) for name in STACKS]
-            form = _Form(stacks[0].device, (("experts", layer.num_experts),))
-            sizes = tuple((stack.shape[2], stack.shape[1]) for stack in stacks)
-            gemm = _Gemm(form, sizes, layer.top_k, (layer.scheme, layer.cache))
-            gemms[gemm] = partial(_run_experts, layer)
+    for layers, run in calls:
+        first = layers[0]
+        if not (weights := [held(weight) for weight in first.int8_weights().values()]):
+            continue
+        device, kind = weights[0].w.device, (weights[0].scheme, first.cache)
+        if isinstance(first, Int8Experts):
+            sizes = tuple((stack.w.shape[2], stack.w.shape[1]) for stack in weights)
+            form = _Form(device, (("experts", first.num_experts),))
+            gemms[_Gemm(form, sizes, first.top_k, kind)] = partial(_run_experts, first)
         else:
-            runner = joined.get(layer, layer)
-            form = _Form(layer.weight_scale.device, tuple(layer._problem.items()))
-            sizes = ((layer.in_features, runner.out_features),)
-            owner = owners.get(runner)
-            kind = layer.scheme, runner.bias is not None, layer.cache, type(owner)
-            run = layer.forward if owner is None else partial(owner._run_every_way, runner)
-            gemms[_Gemm(form, sizes, 1, kind)] = run
+            sizes = ((first.in_features, sum(layer.out_features for layer in layers)),)
+            form = _Form(device, tuple(first._problem.items()))
+            gemms[_Gemm(form, sizes, 1, (*kind, first.bias is None, first in joined))] = run
     return gemms
 
 
@@ -90,7 +90,7 @@ def tune(
 def warm_up(model: nn.Module, m: Iterable[int], *, dtype: Any = None) -> None:
     """Compile and load the kernels for these token counts now, and not at their first use."""
     dtype, ms = dtype or _activation_dtype(model), list(m)
-    with waiting():
+    with waiting(), torch.no_grad():
         for gemm, run in _gemms(model).items():
             for tokens in ms:
                 run(torch.zeros(tokens, gemm.sizes[0][0], dtype=dtype, device=gemm.form.device))

@@ -22,7 +22,7 @@ from lttune.cuda.checking import reference, workbench
 from lttune.kernels import fused, grouped, quantize, realign, sum_choices
 from lttune.kernels.binding import gemm_build
 from lttune.kernels.grouped import route, rulebook
-from lttune.kernels.quantize import QuantizeCall
+from lttune.kernels.quantize import Norm, QuantizeCall
 from lttune.ops import GATHER
 from tests.dry_gpu import GPUS, DryGpu
 
@@ -51,14 +51,17 @@ def tiles(name):
 
 def quantize_builds():
     """Every scheme, while dtypes and alignments take turns."""
-    layouts = itertools.cycle(itertools.product((4096, 3420, 13653), DEQUANT_DTYPES))
-    for scheme in itertools.starmap(Scheme, itertools.product((False, True), repeat=4)):
+    layouts = itertools.cycle(itertools.product((4096, 3420, 43653), DEQUANT_DTYPES))
+    flags = (False, True)
+    for scheme in itertools.starmap(Scheme, itertools.product(flags, flags, flags, (0, 64, 1024))):
         k, dtype = next(layouts)
         if not (scheme.static and scheme.per_tensor):
             yield quantize.build(QuantizeCall(8, k, dtype, k, 256, k, scheme))
     for residual_stride, (k, dtype) in zip((None, 4096, 2), layouts, strict=False):
-        call = QuantizeCall(8, k, dtype, k, 256, k, Scheme(fp8=residual_stride == 2))
-        yield quantize.build(call._replace(norm_eps=1e-6, residual_stride=residual_stride))
+        scheme = Scheme(rotation=1024, fp8=residual_stride == 2)
+        norm = Norm(1e-6, *[residual_stride is None] * 2)
+        call = QuantizeCall(8, k, dtype, k, 256, k, scheme)
+        yield quantize.build(call._replace(norm=norm, residual_stride=residual_stride))
         yield sum_choices.build(sum_choices.SumCall(8, 2, k, dtype, k, 256, "bfloat16", 2, 1))
 
 

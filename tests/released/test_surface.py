@@ -16,11 +16,17 @@ from tests.released import surface  # noqa: E402
 
 SAMPLES = Path(__file__).parents[1] / "data" / "released"
 RELEASED = json.loads((SAMPLES / "surface.json").read_bytes())
+# CHANGELOG.md has the upgrade step of each.
+NEW_DEFAULTS = {
+    ("lttune.torch.convert", "rotate"): "None",
+    ("lttune.torch.Int8Linear.from_linear", "rotate"): "True",
+}
 
 
 @pytest.mark.parametrize("name", RELEASED["calls"])
 def test_a_call_has_its_parameters_and_new_ones_are_optional(name):
     then, now = RELEASED["calls"][name], surface.calls()[name]
+    then = [[p, kind, NEW_DEFAULTS.get((name, p), default)] for p, kind, default in then]
     assert [parameter for parameter in now if parameter in then] == then
     added = [parameter for parameter in now if parameter not in then]
     assert all(kind == "KEYWORD_ONLY" and default for _, kind, default in added)

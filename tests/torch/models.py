@@ -48,7 +48,8 @@ SCHEMES = {
     "per tensor asymmetric": {"per_tensor": True, "asymmetric": True},
     "static": {"input_scale": 0.035},
     "static asymmetric": {"input_scale": 0.04, "input_zero_point": -9},
-    "rotated": {"rotate": True},
+    "rotated": {"rotate": 1024},
+    "rotated by 64": {"rotate": 64},
 }
 
 
@@ -63,12 +64,15 @@ def tiny(family="LlamaForCausalLM", **changes):
     return model
 
 
+def in_scheme(layer, scheme):
+    weight = layer.weight
+    return Int8Linear(weight.qdata, weight.scale, layer.bias, **SCHEMES[scheme])
+
+
 def with_scheme(model, scheme):
-    convert(model, rotate=scheme == "rotated")
+    convert(model, rotate=SCHEMES[scheme].get("rotate", False))
     for name in int8_names(model):
-        old = model.get_submodule(name)
-        new = Int8Linear(old.weight, old.weight_scale, old.bias, **SCHEMES[scheme])
-        model.set_submodule(name, new)
+        model.set_submodule(name, in_scheme(model.get_submodule(name), scheme))
     return model
 
 

@@ -24,7 +24,7 @@ def dense_call(
     if is_int8:
         check_int8_sums(k, given.has("w_sums"))
     names = [name for name in TERMS if all(name != term.name for term in own_terms)]
-    # A layer holds its bias in float32, whatever the dtype of its input.
+    # A layer may hold its bias in float32, whatever the dtype of its input.
     is_strict = not is_int8 and not own_terms
     terms = (*given.terms(m, n, out_dtype, names=names, for_cublaslt=is_strict), *own_terms)
     strides = x.strides[0], w.strides[0], given.out_stride(out_dtype, (m, channels_of(n, gate)))

@@ -5,13 +5,14 @@ from operator import itemgetter
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands, TermLayout
 from lttune.core.dtypes import FP8
+from lttune.core.layer import Epilogue, Prologue, Weight
 from lttune.core.plan import Plan
 from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
 from lttune.errors import ArgumentError
 from lttune.kernels import quantize
 from lttune.kernels.binding import Bound, aligned
-from lttune.kernels.quantize import QuantizeCall
+from lttune.kernels.quantize import Norm, QuantizeCall
 from lttune.ops.arguments import Arguments, Array
 from lttune.ops.dense.arguments import dense_call
 from lttune.ops.dense.dense_gemm import DenseGemm
@@ -25,16 +26,16 @@ _with_quantized = itemgetter(*map((*_QUANTIZED, *Operands._fields).index, Operan
 
 
 def linear_calls(
-    given: Arguments, per_tensor: bool, rotate: bool, gate: str, norm_eps: float
+    given: Arguments, weight: Weight, prologue: Prologue, epilogue: Epilogue
 ) -> tuple[QuantizeCall, Call]:
-    """w_sums makes the activations asymmetric, x_scale makes them static, and w has their dtype."""
-    dtype, eps = (
-        given.array("w", ("int8", FP8)).dtype,
-        norm_eps if given.has("norm_weight") else None,
-    )
+    """The parts give the options, and `given` the arrays."""
+    dtype, gate, norm = given.array("w", ("int8", FP8)).dtype, epilogue.gate, None
     if gate and dtype == FP8:
         raise ArgumentError("a gate needs int8 weights")
-    first = quantize_call(given, True, per_tensor, given.has("w_sums"), rotate, dtype, eps)
+    if given.has("norm_weight"):
+        norm = Norm(prologue.norm_eps, prologue.norm_adds_one, given.has("normed"))
+    scheme = prologue.per_tensor, given.has("w_sums"), weight.rotation, dtype
+    first = quantize_call(given, True, *scheme, norm)
     values = Array("x", (first.m, first.k), (first.values_stride, 1), dtype, FULL_ALIGNMENT)
     terms = [TermLayout("x_scale"), TermLayout("x_zero_point", dtype="int32")]
     # The kernel just before is always `quantize`, which starts after any write of the weights.
@@ -72,7 +73,7 @@ class _Steps:
     """Scratch memory holds the values, scales, zero points and ranges, and then the GEMM's own."""
 
     __slots__ = ("_gemm", "_offsets", "_quantize", "own_bytes")
-    ARRAYS = (*_QUANTIZED, "norm_weight", "values", "scales", "zero_points", "ranges")
+    ARRAYS = (*_QUANTIZED, "norm_weight", "normed", "values", "scales", "zero_points", "ranges")
 
     def __init__(self, first: quantize.Launch, gemm: Bound, values: int, vector: int) -> None:
         self._quantize, self._gemm = first, gemm.launch
@@ -86,7 +87,7 @@ class _Steps:
     def launch(self, stream: int, at: Operands[int], values: int) -> None:
         scales, zero_points, ranges = self._offsets
         made = values, values + scales, values + zero_points
-        inputs = at.x, at.x_scale, at.x_zero_point, at.norm_weight
+        inputs = at.x, at.x_scale, at.x_zero_point, at.norm_weight, at.normed
         self._quantize(stream, (*inputs, *made, values + ranges))
         # `_replace` would take a tenth of the whole call.
         quantized = tuple.__new__(Operands, _with_quantized(made + at))

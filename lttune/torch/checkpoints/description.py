@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from lttune.core.scheme import ROTATION_BLOCK, Scheme
+from lttune.core.scheme import ROTATIONS, Scheme
 from lttune.errors import FileError
 from lttune.torch.layers import experts
 from lttune.torch.layers.replacing import is_conv1d
@@ -37,7 +37,7 @@ def scheme_of(group: Any) -> Scheme:
     both = {"num_bits": (8,), "group_size": (None, -1), "block_structure": (None,)}
     _require("weights", weights, type=(*_TYPES, OWN_TYPE), **both)
     _require("weights", weights, strategy=(None, "channel", "tensor"), symmetric=(True,))
-    _require("weights", weights, dynamic=(False,), rotation_block=(None, ROTATION_BLOCK))
+    _require("weights", weights, dynamic=(False,), rotation_block=(None, *ROTATIONS[1:]))
     if not inputs:
         raise FileError("lttune runs W8A8 models, not W8A16, which has no input_activations")
     fp8 = weights.get("type") == "float"
@@ -52,7 +52,7 @@ def scheme_of(group: Any) -> Scheme:
     _require("a group", group, output_activations=(None,))
     per_tensor = not static and inputs.get("strategy") != "token"
     asymmetric = not inputs.get("symmetric", True)
-    return Scheme(static, per_tensor, asymmetric, bool(weights.get("rotation_block")), fp8)
+    return Scheme(static, per_tensor, asymmetric, weights.get("rotation_block") or 0, fp8)
 
 
 def _matches(target: str, name: str, module: nn.Module) -> bool:
@@ -92,7 +92,7 @@ class Description:
         return cls(targets, config.get("ignore") or [], is_ours)
 
     def scheme_for(self, name: str, module: nn.Module) -> Scheme | None:
-        if experts.are_replaceable(module):
+        if experts.are_experts(module):
             return self._scheme_of_experts(name)
         if not (isinstance(module, nn.Linear) or (self.covers_conv1d and is_conv1d(module))):
             return None
@@ -108,7 +108,7 @@ class Description:
         if name in self.ignore:
             return None
         scheme = self.scheme_for(f"{name}.0.gate_proj", nn.Linear(1, 1, device="meta"))
-        if scheme and scheme != Scheme(rotate=scheme.rotate):
+        if scheme and scheme != Scheme(rotation=scheme.rotation):
             raise FileError(f"{name} must be int8, with a symmetric dynamic scale for each token")
         return scheme
 
@@ -117,8 +117,8 @@ def written(targets: dict[Scheme, list[str]], ignore: list[str], ours_only: bool
     def group(scheme: Scheme) -> dict[str, Any]:
         eight_bits = {"num_bits": 8, "type": _TYPES[scheme.fp8]}
         weights = eight_bits | {"strategy": "channel", "symmetric": True, "dynamic": False}
-        weights |= {"type": OWN_TYPE} if ours_only or scheme.rotate else {}
-        weights |= {"rotation_block": ROTATION_BLOCK} if scheme.rotate else {}
+        weights |= {"type": OWN_TYPE} if ours_only or scheme.rotation else {}
+        weights |= {"rotation_block": scheme.rotation} if scheme.rotation else {}
         strategy = "tensor" if scheme.static or scheme.per_tensor else "token"
         inputs = {"strategy": strategy, "symmetric": not scheme.asymmetric}
         inputs |= eight_bits | {"dynamic": not scheme.static}

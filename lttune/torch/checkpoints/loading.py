@@ -12,8 +12,8 @@ from lttune.errors import Error, FileError, SetupError
 from lttune.torch.checkpoints import simulated
 from lttune.torch.checkpoints.description import Description
 from lttune.torch.checkpoints.saving import redirect_save_pretrained
-from lttune.torch.fusion.owning import join_siblings
-from lttune.torch.layers.int8 import use_cache
+from lttune.torch.fusion import fused
+from lttune.torch.layers.module import use_cache
 
 # The arguments of `from_pretrained` that say where the files are, and so config.json too.
 _PLACE = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -61,7 +61,7 @@ def load(
     use_cache(model, cache)
     redirect_save_pretrained(model)
     if fuse or glue:
-        join_siblings(model, glue)
+        fused.fuse(model, glue)
     return (model, info) if wants_info else model
 
 

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from lttune.core.scheme import Scheme
 from lttune.torch.checkpoints.description import Description
 from lttune.torch.layers.experts import STACKS
-from lttune.torch.layers.replacing import matrix
+from lttune.torch.layers.replacing import is_conv1d
 
 NAME = "lttune"
 # What `from_pretrained` raises for a file that is absent, cut short or not the model's.
@@ -66,7 +66,7 @@ def _for_scales(converter: Any) -> Any:
 def _expect_quantized(layer: nn.Module, scheme: Scheme) -> dict[str, torch.Size]:
     """Each tensor is cast to the dtype of the parameter that waits for it."""
     if hasattr(layer, "weight"):
-        shapes = {"weight": matrix(layer).shape}
+        shapes = {"weight": layer.weight.shape[:: -1 if is_conv1d(layer) else 1]}
     else:
         shapes = {name: getattr(layer, name).shape for name in STACKS}
     bias = getattr(layer, "bias", None)
@@ -79,7 +79,7 @@ def _expect_quantized(layer: nn.Module, scheme: Scheme) -> dict[str, torch.Size]
         "bias": (bias is not None, getattr(bias, "shape", ()), torch.float32),
         "input_scale": (scheme.static, (1,), torch.float32),
         "input_zero_point": (scheme.static and scheme.asymmetric, (1,), torch.int32),
-        "rotation_block": (scheme.rotate, (1,), torch.int8),
+        "rotation_block": (scheme.rotation, (1,), torch.int32),
     }
     for name, (is_stored, shape, dtype) in expected.items():
         if is_stored:

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from lttune.core.resources import FilePath
 from lttune.core.scheme import Scheme
 from lttune.errors import ArgumentError, file_errors
+from lttune.torch import terms
 from lttune.torch.checkpoints import description, simulated
-from lttune.torch.layers import terms
 from lttune.torch.layers.experts import STACKS, Int8Experts
-from lttune.torch.layers.int8 import Layer, layers_of
+from lttune.torch.layers.module import Int8Module, layers_of
+from lttune.torch.weight import Int8Weight, held
 
 _STACKED_SCALES = tuple(f".{name}_scale" for name in STACKS)
 
@@ -48,16 +49,19 @@ def _is_pretrained(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def _in_format(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    state = dict(state)
-    for key, tensor in state.items():
-        if key.endswith((".weight_scale", *_STACKED_SCALES)):
+def _in_format(given: dict[str, Tensor]) -> dict[str, Tensor]:
+    state = dict(given)
+    for key, weight in given.items():
+        if isinstance(weight, Int8Weight):
+            state[key], layer = weight.qdata.contiguous(), key.rpartition(".")[0]
             # A channel of zeros has the scale 0, by which other readers would divide.
-            state[key] = tensor.where(tensor != 0, 1).reshape(
-                *state[key.removesuffix("_scale")].shape[:-1], 1
-            )
-        elif key.endswith(".input_zero_point"):
-            state[key] = tensor.to(torch.int8)
+            state[f"{key}_scale"] = weight.scale.where(weight.scale != 0, 1)[..., None]
+            if weight.input_scale is not None:
+                state[f"{layer}.input_scale"] = weight.input_scale.clone()
+            if weight.input_zero_point is not None:
+                state[f"{layer}.input_zero_point"] = weight.input_zero_point.to(torch.int8)
+            if weight.rotation:
+                state[f"{layer}.rotation_block"] = torch.tensor([weight.rotation]).int()
     return state
 
 
@@ -75,7 +79,7 @@ def _with_scales_unstacked(model: nn.Module, state: dict[str, Tensor]) -> dict[s
     return state | {f"{key}_scale": column.clone() for key, column in columns.items()}
 
 
-def _untied_head(model: nn.Module, layers: dict[str, Layer]) -> dict[str, Any]:
+def _untied_head(model: nn.Module, layers: dict[str, Int8Module]) -> dict[str, Any]:
     """A reader would put the float embedding in the place of an int8 layer that was tied to it."""
     ties = model.all_tied_weights_keys
     broken = [key for tie in ties.items() for key in tie if key.rpartition(".")[0] in layers]
@@ -85,14 +89,13 @@ def _untied_head(model: nn.Module, layers: dict[str, Layer]) -> dict[str, Any]:
 
 
 def _described(
-    model: nn.Module, layers: dict[str, Layer], in_files: dict[str, Tensor]
+    model: nn.Module, layers: dict[str, Int8Module], in_files: dict[str, Tensor]
 ) -> dict[str, Any]:
     names: dict[Scheme, list[str]] = {}
     for name, layer in layers.items():
         target = rf"re:{re.escape(name)}\.\d+\." if isinstance(layer, Int8Experts) else name
-        names.setdefault(layer.scheme, []).append(target)
-    replaced = (getattr(layer, "replaces", None) for layer in layers.values())
-    has_conv1d = any(old and old.transposed for old in replaced)
+        names.setdefault(held(next(iter(layer.int8_weights().values()))).scheme, []).append(target)
+    has_conv1d = any(getattr(layer, "ORDER", "") == "kn" for layer in layers.values())
     if len(names) == 1:
         # vLLM's head is no Linear, so it must be named.
         head = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
@@ -133,6 +136,8 @@ def _ignored(model: nn.Module, in_files: dict[str, Tensor]) -> list[str]:
     has_int8_experts = any(isinstance(module, Int8Experts) for module in model.modules())
     for name, module in model.named_modules(remove_duplicate=False):
         ranks = {parameter.dim() for parameter in module.parameters(recurse=False)}
+        if isinstance(module, Int8Module):
+            continue
         if isinstance(module, nn.Embedding):
             embeddings.add(name)
         elif 3 in ranks and "expert" in name:
@@ -183,5 +188,5 @@ class _SavePretrained:
 def redirect_save_pretrained(model: nn.Module) -> None:
     """transformers' own would write int8 weights that `from_pretrained` takes for floats."""
     for module in filter(_is_pretrained, model.modules()):
-        if any(isinstance(layer, Layer) for layer in module.modules()):
+        if any(isinstance(layer, Int8Module) for layer in module.modules()):
             module.save_pretrained = _SavePretrained(module)

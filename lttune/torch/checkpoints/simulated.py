@@ -3,14 +3,18 @@
 from collections.abc import Collection
 from functools import partial
 
+import torch
 from torch import nn
 
+from lttune.core.layer import Weight
 from lttune.core.scheme import Scheme
 from lttune.errors import FileError
+from lttune.torch import terms
 from lttune.torch.checkpoints.description import scheme_of
-from lttune.torch.layers import replacing, terms
-from lttune.torch.layers.experts import Int8Experts
-from lttune.torch.layers.int8 import Fp8Linear, Int8Linear, Layer
+from lttune.torch.layers import replacing
+from lttune.torch.layers.experts import STACKS
+from lttune.torch.layers.module import Int8Module
+from lttune.torch.weight import Int8Weight
 
 
 def is_checkpoint(model: nn.Module) -> bool:
@@ -39,28 +43,36 @@ def replace_layers(model: nn.Module, schemes: dict[str, Scheme]) -> None:
         places.setdefault(id(module), []).append(name)
     for names in places.values():
         if names[0] in schemes:
-            replacing.replace(model, names, partial(_int8_layer, scheme=schemes[names[0]]))
+            replacing.replace(
+                model,
+                names,
+                partial(_int8_layer, scheme=schemes[names[0]], dtype=_float_dtype(model, names[0])),
+            )
 
 
-def _int8_layer(stored: nn.Module, scheme: Scheme) -> Layer:
-    if not hasattr(stored, "weight"):
-        return Int8Experts(stored, scheme.rotate)
-    weight, scale = stored.weight.detach(), stored.weight_scale.detach()
-    kind = Fp8Linear if scheme.fp8 else Int8Linear
-    if terms.is_wide(weight):
-        # The first call turns each weight into int8 * scale. Even bfloat16 is near enough to that
-        # product to give the int8 back.
-        weight = terms.narrowed(weight.float() / scale.float().reshape(-1, 1), kind.weight_dtype)
-    return kind(
-        weight,
-        scale,
-        stored.bias,
-        input_scale=stored.input_scale if scheme.static else None,
-        input_zero_point=stored.input_zero_point if scheme.static and scheme.asymmetric else None,
-        per_tensor=scheme.per_tensor,
-        asymmetric=scheme.asymmetric,
-        rotate=scheme.rotate,
-    )
+def _float_dtype(model: nn.Module, name: str) -> torch.dtype:
+    """That which a layer's weight would have had."""
+    dtype = getattr(getattr(model, "config", None), "dtype", None) or torch.float32
+    overflows = set(name.split(".")) & set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    return torch.float32 if overflows and dtype == torch.float16 else dtype
+
+
+def _int8_layer(stored: nn.Module, scheme: Scheme, dtype: torch.dtype) -> Int8Module:
+    weights = {}
+    for name in ("weight",) if hasattr(stored, "weight") else STACKS:
+        w, scale = getattr(stored, name).detach(), getattr(stored, f"{name}_scale").detach().float()
+        if w.dim() == 3:  # A checkpoint may have one scale for a whole gate, up or down.
+            scale = scale.view(len(w), -1)
+            scale = scale.repeat_interleave(w.shape[1] // scale.shape[1], 1)
+        if terms.is_wide(w):
+            # The first call turns each weight into int8 * scale. Even bfloat16 is near enough to
+            # that product to give the int8 back.
+            w = terms.narrowed(w.float() / scale.reshape(-1, 1), getattr(torch, scheme.dtype))
+        x_scale = stored.input_scale if scheme.static else None
+        zero_point = stored.input_zero_point if scheme.static and scheme.asymmetric else None
+        given = Weight(w, scale, None, x_scale, zero_point, scheme.per_tensor, scheme.rotation)
+        weights[name] = Int8Weight.of(given, dtype, scheme.asymmetric)
+    return replacing.int8_layer(stored, weights)
 
 
 def forget_quantizer(model: nn.Module) -> None:

@@ -1,1 +1,1 @@
-"""Joining sibling layers that read the same input into one GEMM."""
+"""Running a module's linear layers as one GEMM, with the norm before it and the gate after it."""

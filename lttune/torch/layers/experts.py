@@ -1,25 +1,22 @@
 """The int8 layer that takes the place of transformers' stacked experts."""
 
-import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lttune.core.resources import FilePath
-from lttune.core.scheme import Scheme
-from lttune.errors import ArgumentError
+from lttune.core.layer import Weight
 from lttune.runtime import caches
 from lttune.runtime.calls import gather_gemm_scatter
 from lttune.runtime.glue import quantize, sum_choices
 from lttune.runtime.rules import Routing
 from lttune.torch import plain
-from lttune.torch.layers import callers, recognizing, terms
-from lttune.torch.operators import is_traced, operator
+from lttune.torch.layers import stock
+from lttune.torch.layers.module import Int8Module
+from lttune.torch.operators import is_traced, needs_gradient, operator
+from lttune.torch.weight import Int8Weight, wrap
 
-# Each is [experts, N, K]. With `_scale`, the name of its scales, which are [experts, N, 1].
-STACKS = ("gate_up_proj", "down_proj")
+STACKS = ("gate_up_proj", "down_proj")  # Each is [experts, N, K].
 # What transformers notes on a module of experts, and the values that we can run.
 _LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False}
 _LATER_LAYOUT = {
@@ -29,115 +26,110 @@ _LATER_LAYOUT = {
 }
 
 
-def are_replaceable(module: nn.Module) -> bool:
-    """Whether these are float experts that compute down(activation(gate(x)) * up(x)) alone."""
+def are_experts(module: nn.Module) -> bool:
+    """Whether these are transformers' experts, and compute down(activation(gate(x)) * up(x))."""
     notes = _LATER_LAYOUT | vars(module)
     if any(notes.get(name) is not value for name, value in (_LAYOUT | _LATER_LAYOUT).items()):
         return False
     is_usual = getattr(module._apply_gate, "__name__", "") == "_default_apply_gate"
-    if not is_usual or module.state_dict().keys() != set(STACKS) or "forward" in vars(module):
-        return False
-    stacks = module._parameters.values()
-    are_plain = all(type(stack) is nn.Parameter and terms.is_wide(stack) for stack in stacks)
-    return are_plain and bool(recognizing.gate_of(getattr(module, "act_fn", None)))
+    has_gate = stock.gate_of(getattr(module, "act_fn", None))
+    return bool(is_usual and has_gate and stock.stock_name(type(module)))
 
 
-def quantized(stack: Tensor, rotate: bool) -> tuple[Tensor, Tensor]:
-    """One expert at a time, as a float32 copy of all of them may not fit."""
-    weights, scales = zip(*(terms.quantized(expert, rotate) for expert in stack), strict=True)
-    return torch.stack(weights), torch.stack(scales)[..., None]
-
-
-class Int8Experts(nn.Module):  # type: ignore[misc]
+class Int8Experts(Int8Module):
     """Each token goes through the experts that it chose, and their results are weighted and added.
 
     Activations get a dynamic scale for each row, before each of the two projections.
     """
 
-    cache: FilePath | None = None
-
-    def __init__(self, old: nn.Module, rotate: bool) -> None:
-        """`old` has stacks of floats, or of int8 beside their scales."""
+    def __init__(self, old: nn.Module, gate_up_proj: Int8Weight, down_proj: Int8Weight) -> None:
         super().__init__()
-        self.gate, self.rotate = recognizing.gate_of(old.act_fn), rotate
+        self.gate, self.num_experts = stock.gate_of(old.act_fn), len(down_proj)
         self.top_k = getattr(old.config, "num_experts_per_tok", None) or 1
-        for name in STACKS:
-            weight = getattr(old, name).detach()
-            if terms.is_wide(weight):
-                weight, scale = quantized(weight, rotate)
-            else:  # A checkpoint may have one scale for a whole gate, up or down.
-                scale = getattr(old, f"{name}_scale").detach().float().view(len(weight), -1, 1)
-                scale = scale.repeat_interleave(weight.shape[1] // scale.shape[1], 1)
-            self.register_buffer(name, weight.contiguous())
-            self.register_buffer(f"{name}_scale", scale)
-        self.register_buffer("rotation_block", terms.rotation_mark(weight) if rotate else None)
-        self.num_experts = len(weight)
-
-    @property
-    def scheme(self) -> Scheme:
-        return Scheme(rotate=self.rotate)
+        self.gate_up_proj, self.down_proj = gate_up_proj, down_proj
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        held, run = self._buffers, _op if is_traced(hidden_states) else _experts
-        return run(
-            *(hidden_states.detach(), top_k_index, top_k_weights.detach()),
-            *(
-                held["gate_up_proj"],
-                held["gate_up_proj_scale"],
-                held["down_proj"],
-                held["down_proj_scale"],
-            ),
-            *(self.gate, self.rotate, os.fspath(self.cache or "")),
-        )
+        given = hidden_states, top_k_index, top_k_weights
+        up, down = self.gate_up_proj, self.down_proj
+        if not all(type(w) is Int8Weight and w.order == "nk" for w in (up, down)) or needs_gradient(
+            up, down
+        ):
+            return _in_floats(*given, up, down, self.gate)
+        stacks = up.qdata, up.scale, up.rotation, down.qdata, down.scale, down.rotation
+        if needs_gradient(hidden_states, top_k_weights):
+            return _WithGradient.apply(*given, *stacks, self.gate, self.cache)
+        return (_op if is_traced(hidden_states) else _run)(*given, *stacks, self.gate, self.cache)
 
     def extra_repr(self) -> str:
         count, hidden, inner = self.down_proj.shape
         return f"{count} experts, hidden={hidden}, inner={inner}, gate={self.gate}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(terms.keeping_dtype(fn), recurse)
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        callers.refuse_save_pretrained(prefix + STACKS[0])
-        super()._save_to_state_dict(state, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Float experts are quantised. A copy alone would truncate them."""
-        mark = f"{prefix}rotation_block"
-        for key in sorted(state.keys() & {prefix + name for name in STACKS}):
-            if f"{key}_scale" not in state and terms.is_wide(state[key]):
-                state[key], state[f"{key}_scale"] = quantized(state[key], self.rotate)
-                state.update({mark: self.rotation_block} if self.rotate else {})
-            elif self.rotate != (mark in state):
-                raise ArgumentError(f"cannot load {key}: it is for rotate={not self.rotate}")
-        super()._load_from_state_dict(state, prefix, *rest)
-
-
-def _experts(
-    x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    gate_up_scale: Tensor,
-    down: Tensor,
-    down_scale: Tensor,
-    gate: str,
-    rotate: bool,
-    cache: str,
+def _in_floats(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, gate: str
 ) -> Tensor:
-    projections = (gate_up, gate_up_scale, gate), (down, down_scale, "")
-    if x.is_cpu and down.is_cpu:
-        for projection in projections:
-            x = plain.experts(x, chosen, *projection, Scheme(rotate=rotate))
-        return plain.sum_choices(x, weights)
-    routing, rows = Routing(chosen, len(down)), caches.rows_of(cache)
-    for w, w_scale, its_gate in projections:
-        values, x_scale = quantize(x.contiguous(), rotate=rotate)
-        scales = {"w_scale": w_scale, "x_scale": x_scale}
+    y = torch.zeros_like(x)
+    for expert in range(len(up)):
+        tokens, choices = (chosen == expert).nonzero(as_tuple=True)
+        inner = plain.gated(x[tokens] @ up[expert].T, gate)
+        y = y.index_add(
+            0, tokens, (inner @ down[expert].T * weights[tokens, choices, None]).to(y.dtype)
+        )
+    return y
+
+
+def _run(x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    up, down, gate, cache = _parts(*rest)
+    if x.is_cpu and down.w.is_cpu:
+        inner = plain.experts(x, chosen, up, gate)
+        return plain.sum_choices(plain.experts(inner, chosen, down, ""), weights)
+    routing, rows = Routing(chosen, len(down.w)), caches.rows_of(cache)
+    for stack, its_gate in (up, gate), (down, ""):
+        values, x_scale = quantize(x.contiguous(), rotate=stack.rotation)
+        scales = {"w_scale": stack.w_scale, "x_scale": x_scale}
         x = gather_gemm_scatter(
-            values, w, routing, **scales, gate=its_gate, out_dtype=x.dtype, cache=rows
+            values, stack.w, routing, **scales, gate=its_gate, out_dtype=x.dtype, cache=rows
         )
     return sum_choices(x, weights)
 
 
-_op = operator("int8_experts", _experts, lambda x, *_: x.new_empty(x.shape))
+def _parts(*rest: Any) -> tuple[Weight, Weight, str, str]:
+    up, down = (Weight(w, scale, rotation=rotation) for w, scale, rotation in (rest[:3], rest[3:6]))
+    return up, down, rest[6], rest[7]
+
+
+def _gradients(of_y: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Any:
+    *stacks, gate, _ = _parts(*rest)
+    up, down = (wrap(stack, x.dtype) for stack in stacks)
+    return torch.func.vjp(lambda x, w: _in_floats(x, chosen, w, up, down, gate), x, weights)[1](
+        of_y
+    )
+
+
+class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
+    """The gradient is that of the float experts with the dequantised weights."""
+
+    @staticmethod
+    def forward(context: Any, *given: Any) -> Tensor:
+        context.given = given
+        return _op(*given)
+
+    @staticmethod
+    def backward(context: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
+        of_x, of_weights = _gradients_op(of_y, *context.given)
+        return of_x, None, of_weights, *[None] * 8
+
+
+_ARGUMENTS = (
+    "Tensor x, Tensor chosen, Tensor weights, Tensor up, Tensor up_scale, int up_rotation, "
+    "Tensor down, Tensor down_scale, int down_rotation, str gate, str cache"
+)
+_op = operator(
+    "int8_experts", _run, lambda x, *_: x.new_empty(x.shape), f"({_ARGUMENTS}) -> Tensor"
+)
+_gradients_op = operator(
+    "int8_experts_gradients",
+    _gradients,
+    lambda _, x, __, weights, *rest: (x.new_empty(x.shape), weights.new_empty(weights.shape)),
+    f"(Tensor of_y, {_ARGUMENTS}) -> (Tensor, Tensor)",
+)

@@ -1,125 +1,91 @@
 """Which float layers only compute a linear, and putting int8 layers in their place."""
 
-import dis
 import inspect
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from lttune.errors import ArgumentError
-from lttune.torch.layers import terms
-from lttune.torch.layers.int8 import Int8Linear, Layer
-from lttune.torch.layers.owners import Replaced
+from lttune.torch import terms
+from lttune.torch.layers import experts, stock
+from lttune.torch.layers.int8 import Dense, Int8Linear, own_copy
+from lttune.torch.layers.module import Int8Module
+from lttune.torch.weight import Int8Weight
 
-# All that the `forward` of a subclass may mention, and the only methods that it may define.
-_LINEAR_WORDS = {"super", "forward", "weight", "bias", "T", "t"}
-_LINEAR_WORDS |= {"torch", "nn", "functional", "F", "linear", "matmul"}
-_LINEAR_METHODS = {"__init__", "__repr__", "extra_repr", "forward", "reset_parameters"}
-_HOOKS = (
-    "_forward_hooks",
-    "_forward_hooks_always_called",
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-)
+# These spell a linear layer out.
+_LINEARS = ("Linear", "Conv1D", "FalconLinear")
+# All that any other subclass of nn.Linear may define.
+_HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
 
 
 def is_conv1d(module: nn.Module) -> bool:
     """transformers' Conv1D is a linear layer with its weight transposed."""
-    return (type(module).__module__, type(module).__name__) == (
-        "transformers.pytorch_utils",
-        "Conv1D",
+    return stock.stock_name(type(module)) == "Conv1D"
+
+
+def _is_linear(kind: type) -> bool:
+    # nn.MultiheadAttention holds one of the latter, and never calls it.
+    if not issubclass(kind, nn.Linear) or issubclass(kind, NonDynamicallyQuantizableLinear):
+        return stock.stock_name(kind) in _LINEARS
+    return all(
+        name in _HARMLESS_METHODS or not (inspect.isroutine(member) or isinstance(member, property))
+        for base in kind.__mro__
+        if base not in nn.Linear.__mro__ and stock.stock_name(base) not in _LINEARS
+        for name, member in vars(base).items()
     )
 
 
-def matrix(linear: nn.Module) -> Tensor:
-    """[N, K]"""
-    return linear.weight.T if is_conv1d(linear) else linear.weight
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    """Those that an int8 layer in its place would hold, as [..., N, K], if there is such."""
+    names = ("weight",) * _is_linear(type(module)) or experts.STACKS * experts.are_experts(module)
+    # A weight that is no parameter is computed, by a hook or a parametrisation.
+    if not all(name in module._parameters for name in names):
+        return {}
+    return {n: module.weight.T if is_conv1d(module) else module._parameters[n] for n in names}
 
 
 def is_replaceable(module: nn.Module) -> bool:
-    """Whether the module holds float weights, and computes x @ weight.T + bias and nothing else."""
-    if not (is_conv1d(module) or isinstance(module, nn.Linear)):
+    """Whether the module holds float weights, and an int8 layer would do all that it does."""
+    if not (weights := weights_of(module)):
         return False
-    weight, is_dispatched = module.weight, hasattr(module, "_hf_hook")
-    if type(weight) not in (Tensor, nn.Parameter):  # Lazy, sharded, or another library's.
+    held = dict(module.named_parameters())
+    # Others are lazy, sharded, or another library's.
+    are_plain = all(type(held[n]) is nn.Parameter and terms.is_wide(held[n]) for n in weights)
+    has_more = held.keys() - {*weights, "bias"} or any(True for _ in module.buffers())
+    if not are_plain or has_more or not all(weight.numel() for weight in held.values()):
         return False
-    if not terms.is_wide(weight):
-        return False
-    if weight.is_meta if is_dispatched else "forward" in vars(module):  # Offloaded, or patched.
-        return False
-    return is_conv1d(module) or type(module) is nn.Linear or _is_plain_subclass(module)
+    if hasattr(module, "_hf_hook"):  # accelerate has patched it, and perhaps offloaded it.
+        is_own = getattr(module._old_forward, "__func__", None) is type(module).forward
+        return is_own and not any(weight.is_meta for weight in held.values())
+    return "forward" not in vars(module)
 
 
-def _is_plain_subclass(module: nn.Linear) -> bool:
-    # nn.MultiheadAttention holds one of these, and never calls it.
-    if isinstance(module, NonDynamicallyQuantizableLinear):
-        return False
-    members = [
-        (name, member)
-        for base in type(module).__mro__
-        if base not in nn.Linear.__mro__
-        for name, member in vars(base).items()
-        if inspect.isroutine(member) or isinstance(member, property)
-    ]
-    if not {name for name, _ in members} <= _LINEAR_METHODS:
-        return False
-    if any(module.children()) or not module.state_dict().keys() <= {"weight", "bias"}:
-        return False
-    forwards = [member for name, member in members if name == "forward"]
-    return not forwards or (all(map(_reads_as_linear, forwards)) and _acts_as_linear(module))
+def int8_layer(old: nn.Module, weights: dict[str, Int8Weight]) -> Int8Module:
+    """A layer like `old`, with these in the place of `weights_of(old)`."""
+    if "weight" not in weights:
+        return experts.Int8Experts(old, **weights)
+    kind: type[Dense] = Int8Linear
+    if is_conv1d(old):
+        from lttune.torch.layers.conv1d import Int8Conv1D
+
+        kind = Int8Conv1D
+    layer = kind.__new__(kind)
+    layer._hold(weights["weight"], own_copy(old.bias))
+    return layer
 
 
-def _reads_as_linear(forward: Any) -> bool:
-    """A trial alone would pass a clamp that it does not reach, or a dropout that is off."""
-    if not inspect.isfunction(forward) or len(inspect.signature(forward).parameters) != 2:
-        return False
-    constants = [each.argval for each in dis.get_instructions(forward) if "CONST" in each.opname]
-    has_number = any(constant is not None for constant in constants)
-    return set(forward.__code__.co_names) <= _LINEAR_WORDS and not has_number
-
-
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def _acts_as_linear(module: nn.Linear) -> bool:
-    if module.weight.is_meta:
-        return False
-    x = torch.randn(
-        2, 3, module.in_features, generator=torch.Generator().manual_seed(0), device="cpu"
-    )
-    x = x.to(module.weight)
-    y, expected = module.forward(x), nn.functional.linear(x, module.weight, module.bias).float()
-    is_alike = isinstance(y, Tensor) and y.shape == expected.shape
-    return is_alike and bool((y - expected).norm() <= 0.01 * expected.norm())
-
-
-def _float_dtype(model: nn.Module, name: str) -> torch.dtype:
-    """That of the layer's weight or, if a checkpoint made that int8, the one it would have had."""
-    linear = model.get_submodule(name)
-    if terms.is_wide(linear.weight):
-        return linear.weight.dtype
-    dtype = getattr(getattr(model, "config", None), "dtype", None) or linear.weight_scale.dtype
-    overflows = set(name.split(".")) & set(getattr(model, "_keep_in_fp32_modules", None) or ())
-    return torch.float32 if overflows and dtype == torch.float16 else dtype
-
-
-def replace(model: nn.Module, names: list[str], make: Callable[[nn.Module], Layer]) -> None:
+def replace(model: nn.Module, names: list[str], make: Callable[[nn.Module], Int8Module]) -> None:
     """Put `make(layer)` under each name of one layer, with what else its model hung on it."""
     old = model.get_submodule(names[0])
     try:
         layer = make(old)
     except ArgumentError as error:
         raise ArgumentError(f"{names[0]}: {error}") from None
-    if isinstance(layer, Int8Linear):
-        layer.replaces = Replaced(names[0], _float_dtype(model, names[0]), is_conv1d(old))
-    layer.train(old.training)
     for name, value in vars(old).items():
         is_setting = isinstance(value, int | float | str) and not hasattr(layer, name)
-        # The hooks of a pruned or normalised layer compute its weight, which is now final.
-        is_hooks = name in _HOOKS and ("weight" in old._parameters or not hasattr(old, "weight"))
-        if is_hooks or (is_setting and not name.startswith(("_", "quantization"))):
+        is_hooks = name.startswith(("_forward_", "_backward_", "_is_full_backward_hook"))
+        if is_hooks or name == "training" or (is_setting and not name.startswith("quantization")):
             setattr(layer, name, value)
     if hasattr(old, "_hf_hook"):  # It brings the input to this layer's GPU.
         from accelerate.hooks import add_hook_to_module

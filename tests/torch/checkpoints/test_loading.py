@@ -2,11 +2,11 @@ import sys
 
 import pytest
 import torch
+from lttune.torch.fusion.owning import joins
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lttune
 from lttune.torch import convert, load
-from lttune.torch.fusion.owning import joins
 from tests.torch.checkpoints.published import ACTIVATIONS, edit, publish
 from tests.torch.models import error, int8_names, logits, tiny, transformers
 

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from lttune.torch.fusion.owning import joins
 from torch import nn
 
 from lttune.torch import convert, plain
-from lttune.torch.fusion.owning import joins
 from tests.torch.models import FAMILIES, SCHEMES, logits, tiny, transformers, with_scheme
 
 # qkv, o, gate-up and down, in each of two blocks.

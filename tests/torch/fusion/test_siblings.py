@@ -6,9 +6,9 @@ import runpy
 
 import pytest
 import torch
+from lttune.torch.fusion.owning import joins
 
 from lttune.torch import convert
-from lttune.torch.fusion.owning import joins
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse=True found no")
 

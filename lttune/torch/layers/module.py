@@ -1,0 +1,83 @@
+"""What every module with int8 weights does as it is moved, given weights and loaded."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from lttune.core.resources import FilePath, cache_path
+from lttune.errors import ArgumentError
+from lttune.torch import migration
+from lttune.torch.weight import Int8Weight, held
+
+
+class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
+    cache = ""  # A file of tuned plans.
+
+    def int8_weights(self) -> dict[str, Int8Weight]:
+        return {name: p for name, p in self._parameters.items() if isinstance(p, Int8Weight)}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Floats that take the place of an int8 weight are quantised."""
+        if name == "cache":
+            value = os.fspath(cache_path(value).absolute()) if value else ""
+        elif isinstance(old := self._parameters.get(name), Int8Weight) and value is not None:
+            value = old.holding(value)
+        if isinstance(value, Int8Weight) and not isinstance(value, nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        super().__setattr__(name, value)
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`half()` and its like change the floats that a weight shows, and none of its values.
+
+        PyTorch would swap the weight for its new self, which fails once a compiler has seen it.
+        """
+
+        def move(tensor: Tensor) -> Tensor:
+            if change(tensor.new_empty(0)).dtype == tensor.dtype:
+                return change(tensor)
+            return tensor.to(change(tensor.new_empty(0)).device)
+
+        weights = self.int8_weights()
+        try:
+            self._parameters.update(dict.fromkeys(weights))
+            super()._apply(change, recurse)
+            for name, old in weights.items():
+                new = old.moved(move, change(old.qdata.new_empty(0, dtype=old.dtype)).dtype)
+                if new.qdata is not old.qdata or new.dtype != old.dtype:
+                    weights[name] = nn.Parameter(new, old.requires_grad)
+        finally:
+            self._parameters.update(weights)
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Floats are quantised as they are copied. An int8 weight brings its own scheme."""
+        for name, old in self.int8_weights().items():
+            try:
+                migration.upgrade_state(self, name, state, prefix)
+            except ArgumentError as error:
+                raise ArgumentError(f"cannot load {prefix}{name}: {error}") from None
+            new = state.get(prefix + name)
+            if not isinstance(new, Int8Weight) or (new.order, new.shape) != (old.order, old.shape):
+                continue
+            if (scheme := held(new).scheme) != held(old).scheme or scheme.static:
+                setattr(self, name, new.to(old.device, old.dtype, copy=True))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        migration.upgrade_layer(self)
+
+
+def layers_of(model: nn.Module) -> dict[str, Int8Module]:
+    found = {name: each for name, each in model.named_modules() if isinstance(each, Int8Module)}
+    if not found:
+        raise ArgumentError("model has no Int8Linear layer; call lttune.torch.convert first")
+    return found
+
+
+def use_cache(model: nn.Module, path: FilePath | None) -> None:
+    for module in model.modules():
+        if path and isinstance(module, Int8Module):
+            module.cache = path  # type: ignore[assignment]

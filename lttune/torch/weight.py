@@ -1,0 +1,270 @@
+"""A weight that is held in 8 bits, and is a float tensor to every reader."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from lttune.core.layer import Weight
+from lttune.cuda.arrays import dense_strides
+from lttune.errors import ArgumentError
+from lttune.torch import plain, terms
+
+aten = torch.ops.aten
+# The attributes that hold the fields of a Weight.
+_TENSORS = ("qdata", "scale", "sums", "input_scale", "input_zero_point")
+_HELD = (*_TENSORS, "per_tensor", "rotation")
+
+
+class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
+    """Floats [N, K], or [experts, N, K], held as `qdata`, a `scale` for each row, and a `rotation`.
+
+    It also says how its input is quantised. Layers hand all that to the kernels. Any other read
+    dequantises, and a write quantises the rows that it changed again. A view is an Int8Weight too,
+    with its own sizes and strides over the same values, so that a write through it is not lost.
+    """
+
+    qdata: Tensor  # int8, or e4m3 from a checkpoint that has that.
+    scale: Tensor
+    sums: Tensor | None
+    input_scale: Tensor | None
+    input_zero_point: Tensor | None
+    per_tensor: bool
+    rotation: int
+    order: str  # "nk" if it shows all of qdata, "kn" if that transposed, and empty for other views.
+    share: Any = None  # Its place in a matrix that holds its siblings too.
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
+        """accelerate makes a parameter by calling the type of the one that it replaces."""
+        return nn.Parameter(data, requires_grad)
+
+    @staticmethod
+    def of(given: Weight, dtype: torch.dtype | None = None, asymmetric: bool = False) -> Any:
+        """From 8-bit values and their scales, or from floats, which are rotated and quantised.
+
+        `dtype` is that of the floats that it shows.
+        """
+        if terms.is_wide(floats := given.w):
+            w, w_scale = terms.quantized(_dense(floats), given.rotation, torch.int8)
+            given, dtype = given._replace(w=w, w_scale=w_scale), dtype or floats.dtype
+        return wrap(terms.checked(given, asymmetric), dtype or torch.get_default_dtype())
+
+    def holding(self, values: Tensor) -> Any:
+        """The weight that takes this one's place: `values` if it can, or else their like."""
+        if isinstance(values, Int8Weight) and values.order == self.order:
+            return values
+        if not terms.is_wide(values) or values.dim() != self.dim():
+            raise ArgumentError(f"a weight takes floats, not {values.dtype} {list(values.shape)}")
+        floats = _dense(values.T if self.order == "kn" else values)
+        w, w_scale = terms.quantized(floats, self.rotation, self.qdata.dtype)
+        given = held(self)._replace(w=w, w_scale=w_scale)
+        new = Int8Weight.of(given, values.dtype, self.sums is not None)
+        return new.T if self.order == "kn" else new
+
+    def moved(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
+        """With each of its tensors as `move` gives it."""
+        new = tree_map_only(Tensor, move, held(self))
+        return wrap(new._replace(w=terms.padded(new.w)), dtype or self.dtype, self)
+
+    def dequantize(self) -> Tensor:
+        """Its floats, as an ordinary tensor."""
+        return self._view_of(*self._rows())
+
+    def _rows(self) -> tuple[Tensor, slice]:
+        """The floats of the rows that this view reaches, and which rows those are."""
+        first, k = self.storage_offset(), self.qdata.shape[-1]
+        last = first + sum(
+            (n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True)
+        )
+        rows = slice(first // k, last // k + 1)
+        scaled = self.qdata.flatten(0, -2)[rows].float() * self.scale.flatten()[rows, None]
+        return plain.rotated(scaled, self.rotation, back=True).to(self.dtype).contiguous(), rows
+
+    def _view_of(self, floats: Tensor, rows: slice) -> Tensor:
+        offset = self.storage_offset() - rows.start * self.qdata.shape[-1]
+        return floats.as_strided(self.shape, self.stride(), offset)
+
+    def _write(self, change: Callable[[Tensor], object]) -> None:
+        before, rows = self._rows()
+        change(self._view_of(after := before.clone(), rows))
+        w, scale = self.qdata.flatten(0, -2)[rows], self.scale.flatten()[rows]
+        new_w, new_scale = terms.quantized(after, self.rotation, w.dtype)
+        is_same = (after == before).all(1)
+        w.copy_(w.where(is_same[:, None], new_w))
+        scale.copy_(scale.where(is_same, new_scale))
+        if self.sums is not None:
+            self.sums.flatten()[rows] = w.sum(1)
+
+    def _copy(self, source: Tensor) -> None:
+        """The values of a weight of the same kind keep their bits."""
+        if isinstance(source, Int8Weight) and self.order and _form(source) == _form(self):
+            for name in "qdata", "scale", "sums":
+                if (own := getattr(self, name)) is not None:
+                    own.copy_(getattr(source, name))
+        elif source.is_floating_point() and source.element_size() > 1:
+            self._write(lambda floats: floats.copy_(_dense(source)))
+        else:
+            raise ArgumentError(f"a weight takes floats, not {source.dtype}; its own are in qdata")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        # Under inference_mode, such operators as `to` and `linear` arrive whole.
+        if (
+            op is not aten.is_pinned.default
+            and (result := op.decompose(*args, **kwargs)) is not NotImplemented
+        ):
+            return result
+        if (
+            isinstance(first, cls)
+            and (result := first._kept(op, args[1:], kwargs)) is not NotImplemented
+        ):
+            return result
+        names = [argument.name for argument in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        changed = (a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+        targets = [given.get(name) for name in changed]
+        targets = [t for each in targets for t in (each if isinstance(each, list) else [each])]
+        if not (targets := [target for target in targets if isinstance(target, cls)]):
+            args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+            return op(*args, **kwargs)
+        if len(targets) > 1 or torch.Tag.inplace_view in op.tags:
+            raise ArgumentError(f"{op} cannot change an int8 weight; give its layer to skip")
+
+        def change(floats: Tensor) -> None:
+            def own(weight: Int8Weight) -> Tensor:
+                return floats if weight is targets[0] else weight.dequantize()
+
+            given_args, given_kwargs = tree_map_only(cls, own, (args, kwargs))
+            op(*given_args, **given_kwargs)
+
+        targets[0]._write(change)
+        return targets[0] if op._schema.returns else None
+
+    def _kept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The operators that need no floats."""
+        if op is aten.copy_.default:
+            self._copy(args[0])
+            return self
+        if op is aten.is_pinned.default:
+            return self.qdata.is_pinned()
+        if op in (aten._pin_memory.default, aten.record_stream.default):
+            moved = self.moved(lambda t: t if (new := op(t, *args, **kwargs)) is None else new)
+            return moved if op._schema.returns else None
+        if (
+            op is aten._to_copy.default
+            and self.order
+            and terms.is_wide(dtype := kwargs.get("dtype") or self.dtype)
+        ):
+            place = {name: kwargs[name] for name in ("device", "non_blocking") if name in kwargs}
+            return self.moved(lambda tensor: op(tensor, **place), dtype)
+        if not op.is_view or op is aten.view.dtype:
+            return NotImplemented
+        whole = torch.empty(self.qdata.numel(), dtype=self.dtype, device="meta")
+        views = op(
+            whole.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs
+        )
+        with torch.inference_mode(self.is_inference()):  # A view shares its base's version counter.
+            return tree_map_only(Tensor, lambda view: wrap(held(self), self.dtype, view), views)
+
+    @property
+    def data(self) -> Any:
+        return Tensor.data.__get__(self)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        """PyTorch alone would take the new sizes and device, and leave the old values."""
+        Tensor.data.__set__(self, new := self.holding(values))
+        if new.qdata is not self.qdata:
+            vars(self).update(zip(_HELD, held(new), strict=True), share=None)
+
+    # Whoever calls these wants memory that holds floats.
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.clone().contiguous(*args, **kwargs)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def storage(self) -> Any:
+        raise ArgumentError("an int8 weight has no floats in memory; call contiguous() for a copy")
+
+    def __repr__(self, **_: Any) -> str:
+        return (
+            f"Int8Weight({list(self.shape)}, {self.dtype}, {self.device}, rotation={self.rotation})"
+        )
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        if not self.order:
+            return self.dequantize().__reduce_ex__(_)  # type: ignore[no-any-return]
+        is_parameter = isinstance(self, nn.Parameter)
+        return _rebuild, (held(self)._asdict(), self.dtype, self.order, is_parameter)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        rebuild, arguments = self.__reduce_ex__(None)
+        return rebuild(*copy.deepcopy(arguments, memo)).requires_grad_(self.requires_grad)
+
+    # These two let torch.compile trace code that reads it.
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = [name for name in _TENSORS if getattr(self, name) is not None]
+        return names, (self.per_tensor, self.rotation, self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: Any, rest: Any, shape: Any, strides: Any) -> Any:
+        *options, dtype, offset = rest
+        return _wrap(Weight(*map(tensors.get, _TENSORS), *options), dtype, shape, strides, offset)
+
+
+def held(weight: Int8Weight) -> Weight:
+    return Weight(
+        weight.qdata,
+        weight.scale,
+        weight.sums,
+        weight.input_scale,
+        weight.input_zero_point,
+        weight.per_tensor,
+        weight.rotation,
+    )
+
+
+def wrap(weight: Weight, dtype: torch.dtype, view: Tensor | None = None) -> Any:
+    """All of a weight that is in the kernels' form, or the part that has the strides of `view`."""
+    view = torch.empty(weight.w.shape, device="meta") if view is None else view
+    return _wrap(weight, dtype, view.shape, view.stride(), view.storage_offset())
+
+
+def _wrap(weight: Weight, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> Any:
+    new = Tensor._make_wrapper_subclass(
+        Int8Weight, shape, strides, offset, dtype=dtype, device=weight.w.device
+    )
+    vars(new).update(zip(_HELD, weight, strict=True))
+    whole, own = weight.w.shape, (tuple(shape), tuple(strides))
+    dense = dense_strides(tuple(whole))
+    orders = ("nk", (tuple(whole), dense)), ("kn", (tuple(whole)[::-1], dense[::-1]))
+    new.order = next((order for order, layout in orders if layout == own and not offset), "")
+    return new
+
+
+def _form(weight: Int8Weight) -> tuple[Any, ...]:
+    return weight.order, weight.shape, held(weight).scheme
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, Int8Weight) else tensor
+
+
+def _rebuild(fields: dict[str, Any], dtype: torch.dtype, order: str, is_parameter: bool) -> Any:
+    """Stored files name this function, and the fields of Weight."""
+    new = wrap(Weight(**fields), dtype).moved(lambda tensor: tensor)
+    new = new.T if order == "kn" else new
+    return nn.Parameter(new, requires_grad=False) if is_parameter else new
+
+
+torch.serialization.add_safe_globals([_rebuild])
