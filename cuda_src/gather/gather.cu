@@ -6,6 +6,7 @@
 //
 // ROUTED takes the tiles from a sorted routing, and not from a rulebook's schedule. Rows of x start
 // and end on X_WIDTH bytes, those of w on W_WIDTH.
+#include "gather/direct.cuh"
 #include "gather/multiply.cuh"
 #include "gather/routing.cuh"
 #include "gather/schedule.cuh"
@@ -200,6 +201,43 @@ __device__ inline void finish(const Arguments& args, const Sums<Sum>& sums, cons
   }
 }
 
+// A row that does not use a step's group is zeros in that step. That adds nothing to it, unless a
+// weight is NaN or infinite, as 0 times that is NaN. Masking such rows would cost time in every
+// step, so a warp checks afterwards. Such a weight leaves no row finite in its channel, so it is
+// enough to look at one row of each lane.
+template <class Sum>
+__device__ inline bool are_finite(const Sums<Sum>& sums) {
+  Sum zero_or_nan = 0;
+#pragma unroll
+  for (int j = 0; j < kWarpN / 8; ++j) {
+    zero_or_nan += sums[0][4 * j] * 0;
+    zero_or_nan += sums[0][4 * j + 1] * 0;
+  }
+  return __all_sync(kAllLanes, zero_or_nan == 0);
+}
+
+// Computes a warp's part of a rulebook's tile again, leaving each row out of the steps that it does
+// not use, and stores it.
+template <class Sum>
+__device__ inline void redo(const Arguments& args, const Tile& tile, int first_row,
+                            int first_channel, int lane) {
+  const Gemm& gemm = args.gemm;
+#pragma unroll 1
+  for (int piece = 0; piece < kStrips * kWarpN / 8; ++piece) {
+    const int place = first_row + piece % kStrips * 16 + lane / 4;
+    const int channel = first_channel + piece / kStrips * 8;
+    Sum sums[4] = {};
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step) {
+      const int* const in_rows = tile.in_rows + int64_t{step} * TILE_M + place;
+      const int8_t* const w = gemm.w + tile.groups[step] * args.w_group_stride * kItemBytes;
+      add_directly(sums, gemm, {in_rows[0], in_rows[8]}, w, channel, lane);
+    }
+    store_pair(gemm, tile.out_rows[place], channel + lane % 4 * 2, sums[0], sums[1]);
+    store_pair(gemm, tile.out_rows[place + 8], channel + lane % 4 * 2, sums[2], sums[3]);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     gather(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(128) uint8_t ring[];
@@ -230,5 +268,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
              w + warp_channel * (kIsInt8 ? kWPitch : kItemBytes), lane);
   }
 
+  // All rows of a routed tile use its one group.
+  if constexpr (!ROUTED && !kIsInt8) {
+    if (!are_finite(sums)) return redo<Sum>(args, tile, warp_row, channel + warp_channel, lane);
+  }
   finish(args, sums, tile, warp_row, channel + warp_channel / kRowsPerChannel, lane);
 }

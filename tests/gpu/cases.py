@@ -94,6 +94,10 @@ class Padded:
         np.ndarray(values.shape, values.dtype, image, self._start, self._strides)[...] = values
         return image
 
+    def values(self):
+        layout = self._values.shape, self._values.dtype
+        return np.ndarray(*layout, self._memory.get(), self._start, self._strides)
+
     def wrong_bytes(self, expected):
         return int((self._memory.get() != self._image(expected)).sum())
 

@@ -38,15 +38,26 @@ def weights(values, pad):
     return type(matrix)(values.shape, values.dtype, matrix.data, strides)
 
 
+def random_pairs(rng, counts, out_rows):
+    """gather and scatter, for 90 rows of x."""
+    scatter = np.concatenate([rng.permutation(out_rows)[:count] for count in counts])
+    return rng.integers(90, size=counts.sum()), scatter
+
+
+def convolved(x, w, gather, scatter, counts, out_rows):
+    y = np.zeros((out_rows, w.shape[2]))
+    for group, pairs in enumerate(np.split(np.arange(len(gather)), counts.cumsum()[:-1])):
+        with np.errstate(invalid="ignore"):
+            y[scatter[pairs]] += x[gather[pairs]] @ w[group]
+    return y
+
+
 def check_rulebook(dtype, k, n, seed, pad=0, groups=7, out_rows=300, cache=None):
     rng = np.random.default_rng(seed)
     counts = rng.integers(0, out_rows + 1, groups) * (rng.random(groups) < 0.8)
-    scatter = np.concatenate([rng.permutation(out_rows)[:count] for count in counts])
-    gather = rng.integers(90, size=counts.sum())
+    gather, scatter = random_pairs(rng, counts, out_rows)
     x, w = rng.integers(-3, 4, (90, k)), rng.integers(-3, 4, (groups, k, n))
-    expected = np.zeros((out_rows, n))
-    for group, pairs in enumerate(np.split(np.arange(len(gather)), counts.cumsum()[:-1])):
-        expected[scatter[pairs]] += x[gather[pairs]] @ w[group]
+    expected = convolved(x, w, gather, scatter, counts, out_rows)
     x, w, expected = (each.astype(FLOATS[dtype]) for each in (x, w, expected))
 
     book = lttune.Rulebook(gather, scatter, counts, in_rows=90, out_rows=out_rows)
@@ -54,6 +65,38 @@ def check_rulebook(dtype, k, n, seed, pad=0, groups=7, out_rows=300, cache=None)
     inputs = Padded(x, pad, pad).array, weights(w, pad)
     lttune.gather_gemm_scatter(*inputs, book, out=out.array, cache=cache)
     assert out.wrong_bytes(expected) == 0, (dtype, k, n, pad)
+
+
+def check_values_that_are_not_finite(dtype, k, n, seed, pad=0, cache=None):
+    """They reach what they reach in NumPy, and every other output keeps its bits. The inputs are
+    not whole numbers here, so that another order of adding would show."""
+    rng, counts = np.random.default_rng(seed), np.array([150, 40, 0, 90, 1, 120])
+    pairs = *random_pairs(rng, counts, 300), counts
+    book = lttune.Rulebook(*pairs, in_rows=90, out_rows=300)
+    x, w = (rng.normal(size=size).astype(FLOATS[dtype]) for size in ((90, k), (6, k, n)))
+
+    def result(x, w):
+        out = Padded(np.ones((300, n), FLOATS[dtype]), pad, pad, GUARD_BYTES)
+        inputs = Padded(x, pad, pad).array, weights(w, pad)
+        lttune.gather_gemm_scatter(*inputs, book, out=out.array, cache=cache)
+        found = out.values()
+        assert out.wrong_bytes(found) == 0  # Nothing is written outside it.
+        return found.astype(float)
+
+    clean = result(x, w)
+    for in_x, in_w, value in (
+        (np.s_[:0], np.s_[1], np.nan),
+        (np.s_[:0], np.s_[3, -1, -1], np.inf),
+        (np.s_[:0], np.s_[::2, k // 2, n // 2], -np.inf),
+        (np.s_[:0], np.s_[4, 0, 0], np.nan),
+        (np.s_[0], np.s_[:0], np.nan),
+        (np.s_[::7, -1], np.s_[5, 0, 0], np.inf),
+    ):
+        bad_x, bad_w = x.copy(), w.copy()
+        bad_x[in_x] = bad_w[in_w] = value
+        exact = convolved(bad_x.astype(float), bad_w.astype(float), *pairs, 300)
+        expected = np.where(np.isfinite(exact), clean, exact)
+        np.testing.assert_array_equal(result(bad_x, bad_w), expected, f"{in_x}, {in_w}")
 
 
 def check_experts(
@@ -105,6 +148,31 @@ def test_a_rulebook_on_any_channels_and_alignment(dtype, k, n):
         check_rulebook(dtype, k, n, seed, pad)
 
 
+@pytest.mark.parametrize(("k", "n"), CHANNELS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_and_infinity_reach_only_the_rows_of_a_rulebook_that_use_them(dtype, k, n):
+    for seed, pad in enumerate((0, 1)):
+        check_values_that_are_not_finite(dtype, k, n, seed, pad)
+
+
+@pytest.mark.parametrize("tokens", [5, 90, 3000])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+def test_nan_reaches_only_the_choices_that_use_it(cupy, dtype, tokens):
+    """The first row and group are the ones that an empty place of a tile might read."""
+    rng = np.random.default_rng(tokens)
+    experts = cupy.array(rng.integers(-1, 4, (tokens, 2)))
+    x, w = (cupy.array(rng.integers(-3, 4, s).astype(dtype)) for s in ((tokens, 48), (4, 48, 48)))
+    sizes = {"x_scale": tokens, "w_scale": (4, 48), "bias": (4, 48)} if dtype == "int8" else {}
+    given = {"x": x, "w": w} | {name: cupy.ones(size, "float32") for name, size in sizes.items()}
+    run = partial(lttune.gather_gemm_scatter, rules=experts, out_dtype="float32" if sizes else None)
+    clean, chosen = run(**given).get(), experts.get().ravel()
+    first_token = (np.arange(2 * tokens) < 2) & (chosen >= 0)
+    for name in sizes or given:
+        bad, expected = given[name].copy(), clean.copy()
+        bad[0] = expected[first_token if name.startswith("x") else chosen == 0] = np.nan
+        np.testing.assert_array_equal(run(**given | {name: bad}).get(), expected, name)
+
+
 @pytest.mark.parametrize(("groups", "out_rows"), [(1, 1), (125, 70), (3, 0), (2, 64)])
 def test_few_rows_and_many_groups(groups, out_rows):
     check_rulebook("float32", 64, 64, 0, groups=groups, out_rows=out_rows)
@@ -124,6 +192,7 @@ def test_each_float_tile(caplog, dtype, params):
     caplog.set_level(logging.INFO, "lttune")
     cache = forcing(KernelPlan.of("gather", **params), 72, 136, dtype)
     check_rulebook(dtype, 72, 136, sum(params.values()), cache=cache)
+    check_values_that_are_not_finite(dtype, 72, 136, sum(params.values()), cache=cache)
     assert not caplog.records
 
 
