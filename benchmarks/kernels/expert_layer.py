@@ -2,7 +2,8 @@
 
 python -m benchmarks.kernels.expert_layer
 
-`vllm` has the configuration that vLLM picks, and `vllm_tuned` the fastest of that and some others.
+`vllm` has the configuration that vLLM picks. `vllm_best_of_6` has the fastest of that and up to
+five others. vLLM's own tuner tries many more, and may find a faster one.
 """
 
 from functools import partial
@@ -50,7 +51,7 @@ def race(experts, copies, cache):
 
     times = race_graphs({name: partial(all_copies, layer) for name, layer in layers.items()}, 7)
     ours, untuned, *theirs = (us / len(copies) for us in times.values())
-    return {"lttune": ours, "untuned": untuned, "vllm": theirs[0], "vllm_tuned": min(theirs)}
+    return {"lttune": ours, "untuned": untuned, "vllm": theirs[0], "vllm_best_of_6": min(theirs)}
 
 
 def racer(count, top_k, k, n):
@@ -61,4 +62,4 @@ def racer(count, top_k, k, n):
 
 
 if __name__ == "__main__":
-    race_layers(racer, ("vllm", "vllm_tuned", "untuned"))
+    race_layers(racer, ("vllm", "vllm_best_of_6", "untuned"))

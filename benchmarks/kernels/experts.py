@@ -1,9 +1,9 @@
-"""gather_gemm_scatter on int8 experts, against a tuned Triton grouped GEMM. Needs PyTorch.
+"""gather_gemm_scatter on int8 experts, against a Triton grouped GEMM. Needs PyTorch.
 
 python -m benchmarks.kernels.experts
 
 lttune gets the routing on the GPU, and its time includes sorting it. The peer is given the sorted
-routing for nothing, and runs the fastest of its configurations for each case.
+routing for nothing, and runs the fastest of its nine configurations for each case.
 """
 
 from functools import partial

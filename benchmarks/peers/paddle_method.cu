@@ -1,5 +1,6 @@
 // The search of PaddleNLP's tune_cublaslt_gemm, rebuilt as a baseline. It is in C++, as the
-// original is, so that Python's overhead does not count against it. Built by benchmarks/peers/native.py.
+// original is, so that Python's overhead does not count against it. Built by
+// benchmarks/peers/native.py.
 //
 // Every algorithm x tile x stages x custom option x swizzle, unsplit and with ten split counts
 // under three reductions, runs 100 times on zeros with a device synchronise after each run.

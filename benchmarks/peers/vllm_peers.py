@@ -28,7 +28,7 @@ def scaled_mm(x, w, w_scale, x_scale, out):
 
 
 def expert_configs(rows_per_expert):
-    """None is vLLM's own choice. The others are what its users get by tuning."""
+    """None is vLLM's own choice. The others are a few of those that its tuner would try."""
     near = (
         c
         for c in _EXPERT_CONFIGS
