@@ -57,16 +57,12 @@ def timestamp(moment: datetime) -> str:
 
 
 def _raw_text(raw: RawAlgorithm) -> str:
-    """It stands in `params`, which a cuBLASLt row has no other use for.
-
-    An older lttune then drops it with the row. A column of its own would be taken for a user's
-    note, and be carried over to the next plan.
-    """
+    """It stands in `params`, which a cuBLASLt row has no other use for."""
     return f"cudart={raw.cudart} words={':'.join(f'{word:x}' for word in raw.words)}"
 
 
 def _raw(cell: str) -> RawAlgorithm | None:
-    """Other text there was always ignored."""
+    """Other text there is ignored."""
     pattern = r"cudart=([0-9]{1,9})\s+words=((?:[0-9a-f]{1,16}:){7}[0-9a-f]{1,16})"
     if not (match := re.fullmatch(pattern, cell.strip().lower())):
         return None

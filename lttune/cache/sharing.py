@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import lock_descriptor, unlock_descriptor
 
 from lttune.core.forks import after_fork
+from lttune.errors import FileError
 
 # A lock holds no data, and a cache is often opened to the team only after its lock was made. So
 # anyone may take the lock, and the cache's own mode says who may write.
@@ -20,12 +21,15 @@ _open_locks: set[int] = set()
 
 
 def _open_lock(path: Path) -> int:
-    """filelock's own FileLock refuses a lock file that we cannot write or, in /tmp, do not own."""
+    """filelock's own FileLock refuses a lock file in /tmp that we do not own."""
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, _LOCK_MODE)
     except FileExistsError:
-        # Earlier releases left locks that only their owner may write. Off NFS, reading will do.
-        return os.open(path, (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY) | _CAUTION)
+        try:
+            return os.open(path, os.O_RDWR | _CAUTION)
+        except PermissionError as error:
+            remedy = "its owner must run `chmod a+rw` on it"
+            raise FileError(f"cannot take the lock {path}: permission denied; {remedy}") from error
     # This undoes the umask, where the system and the disk have modes.
     with suppress(AttributeError, OSError):
         os.fchmod(descriptor, _LOCK_MODE)

@@ -116,11 +116,12 @@ def test_a_full_disk_leaves_a_teammate_the_old_file(shared, monkeypatch):
     assert shared.read_bytes() == before
 
 
-def test_the_read_only_lock_of_an_earlier_release_lets_a_teammate_in(shared):
+def test_a_lock_that_is_closed_to_a_teammate_is_named_with_the_remedy(shared):
     Path(f"{shared}.lock").chmod(0o644)
-    with acting_as(TEAMMATE):
+    before = shared.read_bytes()
+    with acting_as(TEAMMATE), pytest.raises(FileError, match=r"csv\.lock.*chmod a\+rw"):
         CacheFile(shared).append([entry(3)])
-    assert read(shared).entries[-1] == entry(3)
+    assert shared.read_bytes() == before
 
 
 def test_a_user_who_may_not_write_the_cache_cannot(shared):
@@ -161,7 +162,7 @@ def test_a_rewrite_moves_the_time_of_the_last_change(path):
     assert path.stat().st_mtime > 0
 
 
-def test_the_lock_keeps_out_an_earlier_release(path):
+def test_the_lock_keeps_out_other_writers(path):
     with locked(path), pytest.raises(Timeout):
         FileLock(f"{path}.lock").acquire(blocking=False)
 
