@@ -72,3 +72,49 @@ def test_a_total_is_no_shape(read, row):
 def test_a_last_row_that_only_adds_up_is_kept_with_a_warning(read, label):
     with pytest.warns(CacheWarning, match="the sums of those above"):
         assert read(f"{LAYERS}{label},64,18432,10240\n") == [*SHAPES, Shape(64, 18432, 10240)]
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "form"),
+    [
+        ("A,B,C,batch_count", "s8:row,s8:column,s32:column,1", ("int8",)),
+        ("A,B,C", "f16:row,f16:column,f32:column", ("float16", "float32")),
+        ("A,B,C,D", "bf16:row,bf16:column,f32:row,bf16:row", ("bfloat16", "bfloat16")),
+        ("A,B,C,D", "fe4m3:row,fe4m3:column,void:column,f16:column", (FP8, "float16")),
+        ("A,B,C", "e4m3:row,e4m3:column,void:column", (FP8,)),
+        ("a,b", "torch.bfloat16,BF16", ("bfloat16",)),
+        ("B", "fp16", ("float16",)),
+        ("A,C,D", "first,3,a4", ("int8",)),
+    ],
+)
+def test_lettered_columns_may_be_the_operands(read, headings, cells, form):
+    assert read(f"m,n,k,{headings}\n8,32,64,{cells}\n") == [Shape(8, 64, 32, *form)]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ("s4:row,s4:column,1", "not 's4'"),
+        ("f32:row,f32:column,1", "not 'float32'"),
+        ("cf32:row,cf32:column,1", "not 'cf32'"),
+        ("f16:row,s8:column,1", "inputs are float16 and int8"),
+        ("s8:row,s8:column,4", "a batch of 4"),
+    ],
+)
+def test_operands_that_cannot_be_tuned_are_not_taken_for_int8(read, cells, cause):
+    with pytest.raises(FileError, match=cause):
+        read(f"m,n,k,A,B,batch_count\n8,32,64,{cells}\n")
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "named"),
+    [
+        ("A,B", "512,2048", "B"),
+        ("B,batch", "2048,1", "B"),
+        ("B", "64x32", "B"),
+        ("A,B", "s8:column,s8:column", "the layout of A"),
+    ],
+)
+def test_a_lettered_column_that_is_not_understood_is_named(read, headings, cells, named):
+    with pytest.warns(CacheWarning, match=f"are not read: {named}\\."):
+        assert read(f"M,K,N,{headings}\n8,64,32,{cells}\n") == [Shape(8, 64, 32)]
