@@ -70,14 +70,14 @@ def _workload(command: Callable[..., None]) -> Callable[..., None]:
         type=values.dtype,
         metavar="DTYPE",
         help="The inputs': int8, bf16, fp16 or fp8; with --groups or --experts also fp32 or fp64.  "
-        "[default: a file's own, else int8]",
+        "[default: a file's or a quantised model's own, else int8]",
     )
     @click.option("--bias", is_flag=True, help="A float GEMM adds a bias.")
     @click.option(
         "--scales",
         type=click.Choice(SCALES, case_sensitive=False),
-        default=SCALES[0],
-        help="An fp8 GEMM has a scale for each tensor (the default), or for each row.",
+        help="An fp8 GEMM has a scale for each tensor, or for each row.  "
+        "[default: an fp8 model's own, else tensor]",
     )
     @click.option(
         "--groups",

@@ -5,12 +5,15 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from lttune.core.dtypes import dtype_name
 from lttune.core.problem import Shape
 from lttune.core.resources import cache_path
-from lttune.core.variant import Variant, asked_variant, checked_form
+from lttune.core.variant import SCALES, Variant, asked_variant, checked_form
 from lttune.errors import ArgumentError, CacheWarning
-from lttune.workloads.grids import grid, paddle_ms
+from lttune.workloads.grids import check_count, grid, paddle_ms
 from lttune.workloads.models import model_gemms
+from lttune.workloads.models.formats import INT8
+from lttune.workloads.models.layer import Layer
 from lttune.workloads.shape_files import of_dtype, read_shapes, with_ms
 
 # The workload of a call that names none: a few seconds on any GPU.
@@ -28,7 +31,7 @@ class Request:
     lm_head: bool = False
     dtype: str | None = None
     bias: bool = False
-    scales: str = "tensor"
+    scales: str | None = None
     groups: int | None = None
     experts: int | None = None
     separate: bool = False
@@ -44,22 +47,30 @@ class Request:
     def shapes(self, default: list[Shape] | None = None) -> list[Shape]:
         """The shapes asked for. If no layer is named, those of `default`."""
         ms = self.ms or paddle_ms()
-        variant = asked_variant(self.bias, self.scales, self.groups, self.experts)
+        if self.model is not None:
+            return self._of_model(self.model, ms)
+        variant = asked_variant(self.bias, self.scales or SCALES[0], self.groups, self.experts)
         if self.shapes_file is not None:
             return read_shapes(cache_path(self.shapes_file), self.ms, self.dtype, variant)
         form = checked_form(self.dtype or "int8", "", variant)
-        if self.model is not None:
-            return self._of_model(self.model, ms, form)
         if self.ks and self.ns:
             return grid(ms, itertools.product(self.ks, self.ns), *form)
         default = default or grid(DEFAULT_MS, DEFAULT_LAYERS, *form)
         return with_ms(of_dtype(default, self.dtype, "the recording"), self.ms)
 
-    def _of_model(self, model: str, ms: list[int], form: tuple[str, str, str]) -> list[Shape]:
+    def _of_model(self, model: str, ms: list[int]) -> list[Shape]:
         """Routed int8 experts are also grouped problems, with a row for each choice of M tokens."""
-        layers, routed, mixture = model_gemms(model, self.tp or 1, self.lm_head, self.separate)
-        shapes = grid(ms, layers, *form)
-        if not routed or form != checked_form("int8"):
+        dtype = self.dtype and dtype_name(self.dtype)
+        layers, routed, mixture = model_gemms(
+            model, self.tp or 1, self.lm_head, self.separate, dtype
+        )
+        has_floats = any(layer.format != INT8 for layer in layers)
+        forms = {layer: self._form(layer, has_floats) for layer in layers}
+        distinct = dict.fromkeys((layer.k, layer.n, *form) for layer, form in forms.items())
+        check_count(len(ms) * len(distinct))
+        shapes = [Shape.checked(m, *layer) for layer in distinct for m in ms]
+        grouped = [(x.k, x.n) for x in routed if forms[x] == checked_form("int8")]
+        if not grouped:
             return shapes
         if mixture is None:
             remedy = "its config does not say how many a token chooses, or of how many"
@@ -70,4 +81,12 @@ class Request:
             )
             return shapes
         slots = [m * mixture.top_k for m in ms]
-        return shapes + grid(slots, routed, "int8", "", str(Variant(experts=mixture.experts)))
+        return shapes + grid(slots, grouped, "int8", "", str(Variant(experts=mixture.experts)))
+
+    def _form(self, layer: Layer, has_floats: bool) -> tuple[str, str, str]:
+        bias, scales = self.bias or layer.has_bias, self.scales or layer.format.tuned_scales
+        # In a checkpoint with both dtypes, --bias and --scales are meant for the fp8 layers.
+        if has_floats and layer.format == INT8:
+            bias, scales = False, SCALES[0]
+        variant = asked_variant(bias, scales, self.groups, self.experts)
+        return checked_form(layer.format.dtype, "", variant)

@@ -1,6 +1,9 @@
+import json
 from pathlib import Path
 
 import pytest
+
+from tests.workloads.models.test_models import TINY
 
 
 def test_a_grid_as_csv(run):
@@ -43,3 +46,17 @@ def test_the_flags_of_a_form_serve_grids_and_files_and_survive_a_file(run, flags
     Path("plain.csv").write_text("M,K,N\n1,64,32\n")
     assert run("shapes --shapes printed.csv").stdout == printed
     assert run(f"shapes --shapes plain.csv {flags}").stdout == printed
+
+
+def test_a_quantised_model_is_read_by_both_commands(run):
+    def write(method):
+        config = json.loads(TINY) | {"quantization_config": {"quant_method": method}}
+        Path("config.json").write_text(json.dumps(config))
+
+    write("fbgemm_fp8")
+    assert "1,64,192,float8_e4m3fn,,row_scales\n" in run("shapes --model . --m 1").stdout
+    assert "1,64,192,float8_e4m3fn\n" in run("shapes --model . --m 1 --scales tensor").stdout
+    write("awq")
+    for command in "shapes", "tune -o new.csv":
+        assert "quantised as awq" in run(f"{command} --model .", status=1).stderr
+    assert not Path("new.csv").exists()

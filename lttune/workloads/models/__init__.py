@@ -1,14 +1,17 @@
 """The linear layers of a model, on one of several GPUs.
 
 A `Source` finds the model's files. One of three readers lists its layers, as a `Model`: the table
-of families, transformers, or the safetensors headers. Then all are filtered, split and fused alike.
+of families, transformers, or the safetensors headers. Then each gets the format that the
+checkpoint gives it, and all are filtered, split and fused alike.
 """
 
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lttune.core.dtypes import FP8
 from lttune.core.problem import checked_size
 from lttune.errors import ArgumentError, CacheWarning, FileError, SetupError
 from lttune.workloads.models import names
@@ -16,10 +19,11 @@ from lttune.workloads.models.building import BuildError, built_model
 from lttune.workloads.models.config import MissingFieldError, Mixture, mixture_of
 from lttune.workloads.models.families import is_covered, is_family
 from lttune.workloads.models.family_layers import family_model
+from lttune.workloads.models.formats import Format
 from lttune.workloads.models.headers import header_model
-from lttune.workloads.models.ignoring import SECTIONS, Ignored
 from lttune.workloads.models.layer import Layer, Model, check_tp
-from lttune.workloads.models.sources import Source, locate, preset_names
+from lttune.workloads.models.quantization import Quantization
+from lttune.workloads.models.sources import SECTIONS, Source, locate, preset_names
 
 __all__ = ["model_gemms", "model_layers", "preset_names"]
 
@@ -28,35 +32,43 @@ _MAX_NAMED_WEIGHTS = 5
 
 
 class Gemms(NamedTuple):
-    layers: list[tuple[int, int]]  # The K and N of each kind of layer.
-    routed: list[tuple[int, int]]  # Those of them that are routed experts.
+    layers: list[Layer]  # One of each kind.
+    routed: list[Layer]  # Those of them that are routed experts.
     mixture: Mixture | None  # If the config says.
 
 
 def model_layers(
     name: str, tp: int = 1, lm_head: bool = False, separate: bool = False
 ) -> list[tuple[int, int]]:
-    return model_gemms(name, tp, lm_head, separate).layers
+    return [(layer.k, layer.n) for layer in model_gemms(name, tp, lm_head, separate).layers]
 
 
-def model_gemms(name: str, tp: int, lm_head: bool, separate: bool) -> Gemms:
+def model_gemms(
+    name: str, tp: int, lm_head: bool, separate: bool, dtype: str | None = None
+) -> Gemms:
     """What one of `tp` GPUs multiplies.
 
     `name` is a preset, a Hugging Face config.json, a model's folder or its name on the hub.
+    `dtype` takes the place of the checkpoint's.
     """
     source = locate(name)
     try:
-        ignored, model = Ignored(source.fields), _read(source, lm_head)
+        quantization = Quantization(source)
+        # Before the layers are read, which is slow, and fails for some packed weights.
+        if dtype is None:
+            _check_any_runs(name, quantization.formats)
+        model = _read(source, lm_head)
     except ValueError as error:
         raise FileError(f"{source.label}: {error}") from None
     if tp != 1:
         _check_split(name, model, tp)
-    shares = (layer.share(tp) for layer in _wanted(name, model, ignored, lm_head))
-    layers = names.joined(shares, separate=separate)
-    kinds = {(names.kind(layer.name), layer.k, layer.n): layer for layer in layers}
-    sizes = {layer: _checked_sizes(layer, source) for layer in kinds.values()}
-    routed = [own for layer, own in sizes.items() if names.is_routed(layer.name)]
-    return Gemms(list(sizes.values()), routed, mixture_of(source.fields))
+    wanted = _runnable(name, _wanted(name, model, quantization, lm_head), dtype)
+    joined = names.joined((layer.share(tp) for layer in wanted), separate=separate)
+    layers = list({(names.kind(x.name), x.k, x.n, x.format): x for x in joined}.values())
+    for layer in layers:
+        _check_sizes(layer, source)
+    routed = [layer for layer in layers if names.is_routed(layer.name)]
+    return Gemms(layers, routed, mixture_of(source.fields))
 
 
 def _read(source: Source, lm_head: bool) -> Model:
@@ -134,10 +146,10 @@ def _check_split(name: str, model: Model, tp: int) -> None:
         )
 
 
-def _wanted(name: str, model: Model, ignored: Ignored, lm_head: bool) -> list[Layer]:
-    """The layers to tune. Warns of those that the user would miss."""
+def _wanted(name: str, model: Model, quantization: Quantization, lm_head: bool) -> list[Layer]:
+    """The quantised layers, with their formats. Warns of those that the user would miss."""
     routers = names.routers([*(layer.name for layer in model.layers), *model.unread])
-    unread = [key for key in model.unread if key not in routers and key not in ignored]
+    unread = [key for key in model.unread if key not in routers and quantization.format_of(key)]
     if unread:
         _warn(
             f"{name}: left out weights that are no plain linear layers: {_listed(unread)}. "
@@ -148,9 +160,9 @@ def _wanted(name: str, model: Model, ignored: Ignored, lm_head: bool) -> list[La
         for layer in model.layers
         if layer.name not in routers and (lm_head or not layer.is_head)
     ]
-    layers = [layer for layer in asked if layer.name not in ignored]
+    layers = [replace(x, format=found) for x in asked if (found := quantization.format_of(x.name))]
     if not layers:
-        but = "that its quantization_config does not ignore" if asked else "besides any head"
+        but = "that its quantization_config quantises" if asked else "besides any head"
         raise FileError(f"{name} has no linear layers {but}")
     if lm_head and not any(layer.is_head for layer in layers):
         why = (
@@ -160,9 +172,47 @@ def _wanted(name: str, model: Model, ignored: Ignored, lm_head: bool) -> list[La
     return layers
 
 
-def _checked_sizes(layer: Layer, source: Source) -> tuple[int, int]:
+def _runnable(name: str, layers: list[Layer], dtype: str | None) -> list[Layer]:
+    """The layers as they are tuned. Only of fp8 ones do the checkpoint's scales and bias count."""
+    foreign = [layer for layer in layers if not layer.format.dtype]
+    if dtype is None:
+        _check_any_runs(name, [layer.format for layer in layers])
+    if foreign:
+        what = "left out" if dtype is None else "tuning, as --dtype asks,"
+        _warn(
+            f"{name}: {what} layers that are quantised as {_named(x.format for x in foreign)}, "
+            f"which lttune does not run: {_listed(layer.name for layer in foreign)}"
+        )
+    tuned = []
+    for layer in layers:
+        if layer.format.dtype == FP8 and dtype in (None, FP8):
+            tuned.append(layer)
+        elif chosen := dtype or layer.format.dtype:
+            tuned.append(replace(layer, format=Format(chosen), has_bias=False))
+    if any(len(set(layer.format.scales)) > 1 for layer in tuned):
+        _warn(
+            f"{name} mixes scales for a tensor with scales for each row. That runs as --scales "
+            "row, but the vLLM plug-in leaves such layers to vLLM"
+        )
+    return tuned
+
+
+def _check_any_runs(name: str, formats: list[Format]) -> None:
+    if formats and not any(found.dtype for found in formats):
+        raise FileError(
+            f"{name} is quantised as {_named(formats)}, which lttune does not run, so no tuned row "
+            "would be used. To tune for an int8 version of the model, pass --dtype int8"
+        )
+
+
+def _named(formats: Iterable[Format]) -> str:
+    return " and as ".join(dict.fromkeys(found.name for found in formats))
+
+
+def _check_sizes(layer: Layer, source: Source) -> None:
     try:
-        return checked_size("K", layer.k), checked_size("N", layer.n)
+        checked_size("K", layer.k)
+        checked_size("N", layer.n)
     except ArgumentError as error:
         raise FileError(
             f"{source.label}: {layer.name} is empty or too large ({error}); check the sizes"

@@ -127,6 +127,9 @@ class Family:
     gated: bool = True
     # Whether a square layer comes before the output head.
     head_transform: bool = False
+    # Where its blocks lie, and its own name for each layer of a block that it renames.
+    blocks_name: str = "model.layers"
+    layer_names: Mapping[str, str] = field(default_factory=dict)
     # The family's own name for each of Llama's fields that it renames.
     aliases: Mapping[str, str] = field(default_factory=dict)
     # What the model's code takes for a field that genuine configs omit. Other fields must be there.
@@ -135,15 +138,33 @@ class Family:
     nested_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
+# Falcon's and ChatGLM's.
+_MEGATRON_NAMES = {
+    "self_attn.qkv_proj": "self_attention.query_key_value",
+    "self_attn.o_proj": "self_attention.dense",
+    "mlp.up_proj": "mlp.dense_h_to_4h",
+    "mlp.gate_up_proj": "mlp.dense_h_to_4h",
+    "mlp.down_proj": "mlp.dense_4h_to_h",
+}
+
+
 def _falcon_family(heads_key: str, kv_key: str, *, new: bool, multi_query: bool) -> Family:
     aliases = {
         "num_attention_heads": heads_key,
         "num_key_value_heads": kv_key,
         "intermediate_size": "ffn_hidden_size",
+        "num_hidden_layers": "n_layer",
     }
     defaults = {kv_key: None, "new_decoder_architecture": new, "multi_query": multi_query}
     return Family(
-        _falcon, _fourfold, stores_fused=True, gated=False, aliases=aliases, defaults=defaults
+        _falcon,
+        _fourfold,
+        stores_fused=True,
+        gated=False,
+        blocks_name="transformer.h",
+        layer_names=_MEGATRON_NAMES,
+        aliases=aliases,
+        defaults=defaults,
     )
 
 
@@ -151,6 +172,7 @@ _GEMMA_3 = Family(
     defaults={"head_dim": 256},
     nested_defaults={
         "hidden_size": 2304,
+        "num_hidden_layers": 26,
         "intermediate_size": 9216,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
@@ -162,8 +184,14 @@ _GEMMA_3 = Family(
 FAMILIES = {
     "llama": Family(defaults={"num_key_value_heads": None}),
     "mistral": Family(),
-    "mixtral": Family(mlps=_mixtral_experts),
-    "qwen2": Family(),
+    "mixtral": Family(
+        mlps=_mixtral_experts,
+        layer_names={
+            "mlp.experts.gate_up_proj": "block_sparse_moe.experts.0.w1",
+            "mlp.experts.down_proj": "block_sparse_moe.experts.0.w2",
+        },
+    ),
+    "qwen2": Family(defaults={"add_qkv_bias": True}),
     "qwen3": Family(defaults={"head_dim": 128}),
     "qwen3_moe": Family(mlps=_qwen_experts, defaults={"decoder_sparse_step": 1}),
     "gemma2": Family(defaults={"head_dim": 256}),
@@ -176,7 +204,16 @@ FAMILIES = {
         _fourfold,
         stores_fused=True,
         gated=False,
+        blocks_name="transformer.h",
+        layer_names={
+            "self_attn.qkv_proj": "attn.c_attn",
+            "self_attn.o_proj": "attn.c_proj",
+            "mlp.up_proj": "mlp.c_fc",
+            "mlp.down_proj": "mlp.c_proj",
+        },
+        defaults={"bias": True},
         aliases={
+            "num_hidden_layers": "n_layer",
             "hidden_size": "n_embd",
             "intermediate_size": "n_inner",
             "num_attention_heads": "n_head",
@@ -189,7 +226,11 @@ FAMILIES = {
     "chatglm": Family(
         _chatglm,
         stores_fused=True,
+        blocks_name="transformer.encoder.layers",
+        layer_names=_MEGATRON_NAMES,
         aliases={
+            "num_hidden_layers": "num_layers",
+            "bias": "add_bias_linear",
             "intermediate_size": "ffn_hidden_size",
             "num_key_value_heads": "multi_query_group_num",
             "head_dim": "kv_channels",
@@ -197,7 +238,21 @@ FAMILIES = {
         },
         defaults={"multi_query_attention": False, "kv_channels": 128},
     ),
-    "bert": Family(_multi_head, gated=False, head_transform=True),
+    "bert": Family(
+        _multi_head,
+        gated=False,
+        head_transform=True,
+        blocks_name="bert.encoder.layer",
+        layer_names={
+            "self_attn.q_proj": "attention.self.query",
+            "self_attn.k_proj": "attention.self.key",
+            "self_attn.v_proj": "attention.self.value",
+            "self_attn.o_proj": "attention.output.dense",
+            "mlp.up_proj": "intermediate.dense",
+            "mlp.down_proj": "output.dense",
+        },
+        defaults={"bias": True},
+    ),
 }
 
 

@@ -1,11 +1,20 @@
-"""The layers of the families that need no transformers, under Llama's names."""
+"""The layers of the families that need no transformers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from lttune.workloads.models.config import Config
 from lttune.workloads.models.families import Attention, Family, LatentAttention, Mlp, identify
 from lttune.workloads.models.layer import Layer, Model, Split
+
+# The layers to which each field of a config gives a bias, by the start of their names in Llama.
+_BIASES = {
+    "bias": ("self_attn", "mlp"),
+    "attention_bias": ("self_attn",),
+    "add_qkv_bias": ("self_attn.q", "self_attn.k", "self_attn.v"),
+    "mlp_bias": ("mlp",),
+}
 
 
 def family_model(fields: Mapping[str, Any], lm_head: bool) -> Model:
@@ -16,9 +25,15 @@ def family_model(fields: Mapping[str, Any], lm_head: bool) -> Model:
         projections = _attention_layers(attention, hidden, family.stores_fused)
     else:
         projections = _latent_layers(attention, hidden)
-    layers = _repeated(projections, "self_attn", config.blocks)
-    for mlp in mlps:
-        layers += _repeated(_mlp_layers(mlp, hidden, family), mlp.name, mlp.blocks)
+    parts: list[tuple[str, list[Layer], Sequence[int]]] = [
+        ("self_attn", projections, config.blocks)
+    ]
+    parts += [(mlp.name, _mlp_layers(mlp, hidden, family), mlp.blocks) for mlp in mlps]
+    blocks_name = "model.language_model.layers" if "text_config" in fields else family.blocks_name
+    layers = []
+    for parent, children, blocks in parts:
+        own = [_in_block(layer, parent, family, config) for layer in children]
+        layers += [replace(x, name=f"{blocks_name}.{i}.{x.name}") for i in blocks for x in own]
     if lm_head:
         if family.head_transform:
             layers.append(Layer("cls.predictions.transform.dense", hidden, hidden, is_head=True))
@@ -27,12 +42,14 @@ def family_model(fields: Mapping[str, Any], lm_head: bool) -> Model:
     return Model(layers)
 
 
-def _repeated(layers: list[Layer], parent: str, blocks: Iterable[int]) -> list[Layer]:
-    return [
-        replace(layer, name=f"model.layers.{block}.{parent}.{layer.name}")
-        for block in blocks
-        for layer in layers
-    ]
+def _in_block(layer: Layer, parent: str, family: Family, config: Config) -> Layer:
+    """The layer under the family's own name, which is the one that a quantisation config uses."""
+    name = f"{parent}.{layer.name}"
+    has_bias = any(
+        name.startswith(starts) and config.fields.get(config.key(key))
+        for key, starts in _BIASES.items()
+    )
+    return replace(layer, name=family.layer_names.get(name, name), has_bias=has_bias)
 
 
 def _attention_layers(attention: Attention, hidden: int, is_fused: bool) -> list[Layer]:

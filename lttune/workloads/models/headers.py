@@ -54,4 +54,4 @@ def _linear(name: str, shape: list[int], bias: Tensor | None) -> Layer:
     # GPT-2 and its kin store [K, N]. They always have a bias, whose length is N.
     if bias and bias.shape == [k]:
         k, n = n, k
-    return Layer(name, k, n, is_head=names.is_head(name))
+    return Layer(name, k, n, is_head=names.is_head(name), has_bias=bias is not None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from lttune.errors import ArgumentError
+from lttune.workloads.models.formats import INT8, Format
 
 # The most heads, blocks or GPUs. More is a typing mistake, and would make the loops over them slow.
 MAX_COUNT = 4096
@@ -29,6 +30,8 @@ class Layer:
     # If not 0, the divided side is made of this many parts that cannot be cut, such as heads.
     parts: int = 0
     is_head: bool = False
+    has_bias: bool = False
+    format: Format = INT8
 
     def can_split(self, tp: int) -> bool:
         if self.split in (Split.NONE, Split.VOCABULARY):

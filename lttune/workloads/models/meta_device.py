@@ -17,8 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lttune.workloads.models import names
 from lttune.workloads.models.building import BuildError
-from lttune.workloads.models.ignoring import SECTIONS
 from lttune.workloads.models.layer import Layer, Model, Split
+from lttune.workloads.models.sources import SECTIONS
 
 # For a config that names no class: the fullest model first.
 _TASKS = (
@@ -53,7 +53,8 @@ def read_model(fields: Mapping[str, Any]) -> Model:
     has_unplanned_experts = False
     for name, module in model.named_modules():
         if sizes := _linear_sizes(module):
-            layer = Layer(name, *sizes, is_head=module is output or names.is_head(name))
+            is_head = module is output or names.is_head(name)
+            layer = Layer(name, *sizes, is_head=is_head, has_bias=module.bias is not None)
             if style := plan.get(names.kind(name)):
                 styles.add((style, layer.is_head))
                 layer = _planned(layer, style, model.get_submodule(name.rpartition(".")[0]))

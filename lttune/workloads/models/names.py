@@ -32,6 +32,7 @@ _HEAD = re.compile(
     r"|embed_out|output_layer|vocab_transform|vocab_projector|generator_predictions)(\.|$)"
     r"|^(output|head)$"
 )
+_MIXTRALS_MLP = "block_sparse_moe"  # In the files. transformers renames it.
 _EXPERTS_OUTPUT = re.compile(r"down|w2|wo|fc2|output")
 # Parameters with two or more dimensions that are looked up, added or scaled by.
 _NO_FACTOR = re.compile(r"bias|embed|pos|norm|scale|zero_point|token|A_log|mask")
@@ -55,6 +56,23 @@ def is_expert_stack(name: str, shape: Sequence[int], class_name: str = "") -> bo
 
 def is_routed(name: str) -> bool:
     return "experts" in name.split(".")
+
+
+def aliases(name: str) -> list[str]:
+    """Files hold routed experts one by one, and engines as one module. The first stands for all."""
+    block, found, child = name.partition(".experts.")
+    if not found:
+        return [name]
+    if "." in child:
+        return [name, f"{block}.experts", f"{block.replace(_MIXTRALS_MLP, 'mlp')}.experts"]
+    usual, mixtrals = ("down_proj", "w2") if is_expert_output(name) else ("gate_proj", "w1")
+    mixtral = re.sub(r"mlp$", _MIXTRALS_MLP, block)
+    return [
+        name,
+        f"{block}.experts",
+        f"{block}.experts.0.{usual}",
+        f"{mixtral}.experts.0.{mixtrals}",
+    ]
 
 
 def is_head(name: str) -> bool:
@@ -116,10 +134,12 @@ def joined(layers: Iterable[Layer], *, separate: bool) -> Iterator[Layer]:
 
 
 def _fuse(siblings: dict[str, Layer], roles: Sequence[str]) -> None:
-    if all(role in siblings for role in roles) and len({siblings[role].k for role in roles}) == 1:
-        first, *others = roles
-        n = sum(siblings.pop(role).n for role in others)
-        siblings[first] = replace(siblings[first], n=siblings[first].n + n)
+    parts = [siblings[role] for role in roles if role in siblings]
+    if len(parts) == len(roles) and len({(part.k, part.format) for part in parts}) == 1:
+        for role in roles[1:]:
+            del siblings[role]
+        n, has_bias = sum(part.n for part in parts), any(part.has_bias for part in parts)
+        siblings[roles[0]] = replace(parts[0], n=n, has_bias=has_bias)
 
 
 def _family_and_role(name: str) -> tuple[str, str]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +15,12 @@ from lttune.errors import ArgumentError, FileError, SetupError, file_errors
 # Far above any config, so that a file of weights is refused without being read whole.
 MAX_CONFIG_BYTES = 2**24
 
+# Where a config says how the model is quantised. Early checkpoints have the second.
+SECTIONS = ("quantization_config", "compression_config")
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 _INDEX = "model.safetensors.index.json"
+_MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class Source:
         if self.hub_name:
             return _hub_tensors(self.hub_name)
         return _folder_tensors(self.folder) if self.folder else {}
+
+    def modelopt_config(self) -> Any:
+        """Older exports of ModelOpt say how they are quantised in a file of their own."""
+        if self.hub_name:
+            path = _hub_modelopt_config(self.hub_name)
+        else:
+            path = self.folder / _MODELOPT_CONFIG if self.folder else None
+        return _read_json(path) if path and path.exists() else None
 
 
 def preset_names() -> list[str]:
@@ -137,6 +149,15 @@ def _hub_config(name: str) -> Path:
 
     with _hub_errors(f"{name} is no file or folder, and its config.json"):
         return Path(hf_hub_download(name, "config.json"))
+
+
+def _hub_modelopt_config(name: str) -> Path | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    with _hub_errors(f"the {_MODELOPT_CONFIG} of {name}"), suppress(EntryNotFoundError):
+        return Path(hf_hub_download(name, _MODELOPT_CONFIG))
+    return None
 
 
 def _hub_tensors(name: str) -> dict[str, Tensor]:

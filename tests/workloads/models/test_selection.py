@@ -1,7 +1,8 @@
 import pytest
 
 from lttune.errors import CacheWarning, FileError
-from lttune.workloads.models.ignoring import Ignored
+from lttune.workloads.models.quantization import Quantization
+from lttune.workloads.models.sources import Source
 from tests.workloads.models.test_families import DENSE, GATED, GQA
 
 DOWN = "model.language_model.layers.1.mlp.down_proj"
@@ -21,6 +22,14 @@ def quantised(*ignore):
         ("re:.*mlp.down", DOWN, True),
         ("*.mlp.*", DOWN, True),
         ("re:visual.*", "model.visual.blocks.0.attn.qkv", True),
+        ("model.layers.*.mlp", DOWN, True),
+        ("re:language_model.model.layers.1.*", DOWN, True),
+        ("re:.*experts.[0-9]+.down_proj", "model.layers.1.mlp.experts.down_proj", True),
+        ("re:.*block_sparse_moe.*w1", "model.layers.1.mlp.experts.gate_up_proj", True),
+        ("re:.*block_sparse_moe.gate", "model.layers.1.mlp.experts.gate_up_proj", False),
+        ("re:(?!.*language_model)", "model.visual.blocks.0.attn.qkv", True),
+        ("re:(?!.*language_model)", DOWN, False),
+        ("model.layers.*.mlp.gate", "model.layers.1.mlp.gate_proj", False),
         ("model.layers.1", "model.layers.10.mlp.down_proj", False),
         ("model.layers.1", "model.vision_tower.encoder.layers.1.mlp.fc1", False),
         ("mlp.gate", "model.layers.1.mlp.gate_proj", False),
@@ -29,7 +38,8 @@ def quantised(*ignore):
 )
 @pytest.mark.parametrize("key", ["ignore", "modules_to_not_convert"])
 def test_an_entry_names_layers(key, entry, name, is_ignored):
-    assert (name in Ignored({"quantization_config": {key: [entry]}})) == is_ignored
+    quantization = Quantization(Source("model", {"quantization_config": {key: [entry]}}))
+    assert (quantization.format_of(name) is None) == is_ignored
 
 
 def test_a_shape_goes_only_when_every_block_ignores_it(layers):
