@@ -66,13 +66,14 @@ def _scales(word: Any) -> str:
 def _compressed_tensors(section: Section) -> Targets:
     if (storage := _part(section, "sparsity_config").get("format", "dense")) != "dense":
         return {_EVERY_LAYER: foreign(f"compressed-tensors with {storage} weights")}
-    targets = {}
+    targets: Targets = {}
     for name, group in (groups := _part(section, "config_groups")).items():
         if isinstance(group, list):
             found = _COMPRESSED_TENSORS_PRESETS.get(name.upper())
             listed, found = group, found or foreign(f"compressed-tensors {name}")
         else:
-            listed, found = _part(groups, name).get("targets"), _group_format(_part(groups, name))
+            fields = _part(groups, name)
+            listed, found = fields.get("targets", []), _group_format(fields)
         if not listed:
             raise ValueError(f"{name} in the quantization_config must list its targets")
         targets |= dict.fromkeys(checked_names(listed, "targets"), found)
