@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from lttune.cli import capture, export, inspect, results, run, tune
+from lttune.cli import capture, check, export, inspect, results, run, tune
 from lttune.cli.output import warn
 from lttune.errors import ArgumentError, CacheWarning, Error
 
@@ -28,7 +28,7 @@ class _Program(click.Group):
 @click.group(
     cls=_Program,
     commands=[
-        *(tune.tune, tune.shapes, capture.capture, run.run),
+        *(tune.tune, tune.shapes, capture.capture, run.run, check.check),
         *(inspect.lookup, inspect.show, export.export, inspect.doctor, inspect.include_dir),
         *(results.verify, results.report, results.diff, results.merge),
     ],

@@ -1,0 +1,4 @@
+import importlib.util
+
+if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+    collect_ignore_glob = ["*"]

@@ -1,0 +1,22 @@
+import pytest
+
+from lttune.check.checking import check
+from lttune.check.findings import FP8_BLOCKS, INT8
+from lttune.errors import FileError
+
+pytestmark = pytest.mark.slow
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def checked(name, **options):
+    try:
+        return check(name, most_tokens=512, **options)
+    except FileError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", "google-bert/bert-base-uncased"])
+def test_int8_has_at_most_half_the_kl_of_fp8(name):
+    found = checked(name).accuracy
+    assert 0 < found[INT8].kl <= found[FP8_BLOCKS].kl / 2
+    assert found[INT8].perplexity < 60
