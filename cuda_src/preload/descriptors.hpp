@@ -61,9 +61,11 @@ class Attributes {
     return values;
   }
 
-  bool are_defaults_but(Values values, std::initializer_list<int> understood) const {
-    for (const int id : understood) values[id] = defaults_[id];
-    return values == defaults_;
+  bool are_defaults_but(const Values& values, std::initializer_list<int> understood) const {
+    return std::all_of(known_.begin(), known_.end(), [&](const auto& attribute) {
+      const int id = attribute.first;
+      return values[id] == defaults_[id] || std::count(understood.begin(), understood.end(), id);
+    });
   }
 
  private:
