@@ -20,30 +20,45 @@ struct Span {
   int indices[kCount];
 };
 
-// A piece as it lies in memory, with zeros past the row's end.
+// A piece as it lies in memory, with zeros past the row's end. It is held in whole words, as a
+// 16-bit value would take a register of its own.
 struct RawPiece {
-  struct alignas(kInBytes* WIDTH) Load {
-    uint16_t halves[kInBytes / 2 * WIDTH];
+  static constexpr int kWords = kPiece * kInBytes / 4, kLoadWords = kInBytes * WIDTH / 4;
+  struct alignas(kLoadWords ? 4 * kLoadWords : 4) Load {
+    uint32_t words[kLoadWords ? kLoadWords : 1];
   };
-  Load loads[kPiece / WIDTH];
+  uint32_t words[kWords];
 
   __device__ static RawPiece load(const char* row, int k, int piece) {
     RawPiece raw = {};
-    const Load* const from = reinterpret_cast<const Load*>(row + int64_t{piece} * sizeof(raw));
-    const int64_t left = k - int64_t{piece} * kPiece;
+    row += int64_t{piece} * sizeof(raw);
 #pragma unroll
     for (int i = 0; i < kPiece / WIDTH; ++i) {
-      if (i * WIDTH < left) raw.loads[i] = from[i];
+      if (i * WIDTH >= k - piece * kPiece) continue;
+      if constexpr (kLoadWords) {
+        const Load load = reinterpret_cast<const Load*>(row)[i];
+#pragma unroll
+        for (int j = 0; j < kLoadWords; ++j) raw.words[i * kLoadWords + j] = load.words[j];
+      } else {
+        raw.words[i / 2] |= uint32_t{reinterpret_cast<const uint16_t*>(row)[i]} << i % 2 * 16;
+      }
     }
     return raw;
   }
 
   __device__ void store(char* row, int k, int piece) const {
-    Load* const to = reinterpret_cast<Load*>(row + int64_t{piece} * sizeof(*this));
-    const int64_t left = k - int64_t{piece} * kPiece;
+    row += int64_t{piece} * sizeof(*this);
 #pragma unroll
     for (int i = 0; i < kPiece / WIDTH; ++i) {
-      if (i * WIDTH < left) to[i] = loads[i];
+      if (i * WIDTH >= k - piece * kPiece) continue;
+      if constexpr (kLoadWords) {
+        Load load;
+#pragma unroll
+        for (int j = 0; j < kLoadWords; ++j) load.words[j] = words[i * kLoadWords + j];
+        reinterpret_cast<Load*>(row)[i] = load;
+      } else {
+        reinterpret_cast<uint16_t*>(row)[i] = words[i / 2] >> i % 2 * 16;
+      }
     }
   }
 
@@ -51,26 +66,21 @@ struct RawPiece {
   __device__ static RawPiece of(const Piece& piece) {
     RawPiece raw;
 #pragma unroll
-    for (int i = 0; i < kPiece * kInBytes / 2; i += 2) {
-      const uint32_t word = kInBytes == 4 ? __float_as_uint(piece.values[i / 2])
-                                          : pack_halves<kInDtype>(piece.values[i % kPiece],
-                                                                  piece.values[(i + 1) % kPiece]);
-      raw.half(i) = word, raw.half(i + 1) = word >> 16;
+    for (int i = 0; i < kWords; ++i) {
+      raw.words[i] = kInBytes == 4 ? __float_as_uint(piece.values[i])
+                                   : pack_halves<kInDtype>(piece.values[2 * i % kPiece],
+                                                           piece.values[(2 * i + 1) % kPiece]);
     }
     return raw;
   }
 
-  __device__ uint16_t& half(int i) {
-    constexpr int kPerLoad = kInBytes / 2 * WIDTH;
-    return loads[i / kPerLoad].halves[i % kPerLoad];
-  }
-
   __device__ float operator[](int i) const {
-    const uint16_t* const halves = loads[i / WIDTH].halves + i % WIDTH * kInBytes / 2;
     if constexpr (kInDtype == Dtype::float32) {
-      return __uint_as_float(halves[0] | uint32_t{halves[1]} << 16);
+      return __uint_as_float(words[i]);
+    } else if constexpr (kInDtype == Dtype::bfloat16) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     } else {
-      return widen<kInDtype>(halves[0]);
+      return widen<kInDtype>(words[i / 2] >> i % 2 * 16);
     }
   }
 };

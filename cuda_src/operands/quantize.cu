@@ -95,11 +95,11 @@ struct Row {
   __device__ void store(int index, uint2 bytes) const {
     int8_t* const values = args.values + token * args.values_stride;
     if constexpr (WHOLE_PIECES) {
-      if (index < ceil_div(args.k, kPiece)) reinterpret_cast<uint2*>(values)[index] = bytes;
+      if (index * kPiece < args.k) reinterpret_cast<uint2*>(values)[index] = bytes;
     } else {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
-        const int64_t input = int64_t{index} * kPiece + i;
+        const int input = index * kPiece + i;
         if (input < args.k) values[input] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
       }
     }
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   wait_for_previous_kernel(/*admit_next=*/true);
   Range range;
   for (int64_t token = blockIdx.x; token < args.m; token += gridDim.x) {
-    Row{args, token}.for_each_span(true, [&](const auto& span) { range.add(span); });
+    Row{args, token}.for_each_span(true, [&](const Span<kMostHeld>& span) { range.add(span); });
   }
   range.join_block();
   if (threadIdx.x == 0) args.ranges[blockIdx.x] = range;
@@ -168,7 +168,7 @@ __device__ inline void quantize_row(const Quantize& args) {
   Row row{args, token};
   Span<kHeld> held;
   if constexpr (LONG_ROWS) {
-    row.for_each_span(true, [&](const auto& span) { range.add(span); });
+    row.for_each_span(true, [&](const Span<kMostHeld>& span) { range.add(span); });
   } else {
     range.add(held = row.span<kHeld>(0, true));
   }
@@ -181,7 +181,8 @@ __device__ inline void quantize_row(const Quantize& args) {
 
   Grid grid = grid_for(range, given);
   const Divider divider(grid.scale);
-  const auto finish = [&](const Span<kHeld>& span) {
+  const auto finish = [&](Span<kHeld> span) {
+    clamp(span, grid, divider);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       row.store(span.indices[i], rounded(span.pieces[i], grid, divider));

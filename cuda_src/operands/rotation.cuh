@@ -20,7 +20,7 @@
 constexpr bool kIsWide = ROTATION == 1024;
 constexpr int kPieceBits = 3, kLaneBits = 5;
 
-__device__ inline float sign_of(int is_negative) { return is_negative ? -1 : 1; }
+__device__ inline float sign_of(int is_negative) { return is_negative ? -1.f : 1.f; }
 
 // (a + sign * b, a - sign * b). A sign costs nothing, as a multiply-add is as fast as an add.
 __device__ inline void mix(float& a, float& b, float sign) {
@@ -126,8 +126,8 @@ __device__ inline void rotate_wide_block(Span<4>& span) {
 template <int kCount>
 __device__ inline void rotate(Span<kCount>& span, int k) {
   if constexpr (kIsWide) {
-    const int end = span.indices[0] - threadIdx.x % kWarpSize + kCount * kWarpSize;
-    WHOLE_BLOCKS || end <= k / kPiece ? rotate_wide_block(span) : rotate_blocks(span, k);
+    const bool is_whole = WHOLE_BLOCKS || __all_sync(kAllLanes, span.indices[3] < k / kPiece);
+    is_whole ? rotate_wide_block(span) : rotate_blocks(span, k);
   } else if constexpr (ROTATION) {
     rotate_blocks(span, k);
   }

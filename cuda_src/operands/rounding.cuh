@@ -57,10 +57,14 @@ struct Range {
 // Divides by one scale many times. A reciprocal and one correction give the correctly rounded
 // quotient in three instructions, once a tiny scale has been moved up, out of underflow's way.
 struct Divider {
+  static constexpr float kTiny = 0x1p-80f;
   float boost, scale, reciprocal;
 
+  // A row without a scale is clamped to zeros, which any divisor leaves so.
   __device__ explicit Divider(float given)
-      : boost(given < 0x1p-80f ? 0x1p80f : 1), scale(given * boost), reciprocal(__frcp_rn(scale)) {}
+      : boost(given < kTiny ? 1 / kTiny : 1),
+        scale(given > 0 ? given * boost : 1),
+        reciprocal(__frcp_rn(scale)) {}
 
   __device__ float of_boosted(float value) const {
     const float rough = __fmul_rn(value, reciprocal);
@@ -91,17 +95,23 @@ __device__ inline Grid grid_for(const Range& range, Grid grid) {
   return grid;
 }
 
-// A piece's eight bytes.
-__device__ inline uint2 rounded(Piece piece, const Grid& grid, const Divider& divider) {
-  if (!(grid.scale > 0)) return {};
+// Brings values within what the grid can hold, and boosts them for the divider.
+template <int kCount>
+__device__ inline void clamp(Span<kCount>& span, const Grid& grid, const Divider& divider) {
   // A symmetric range fits its scale, unless that is so tiny that it has lost digits.
-  if (STATIC || ASYMMETRIC || divider.boost != 1) {
-    const float low =
-        ((!FP8 && (STATIC || ASYMMETRIC) ? -128 : -kLargest) - grid.zero_point) * divider.scale;
-    const float high = (kLargest - grid.zero_point) * divider.scale;
+  if (!STATIC && !ASYMMETRIC && grid.scale >= Divider::kTiny) return;
+  const float step = grid.scale > 0 ? divider.scale : 0;
+  const float low = ((!FP8 && (STATIC || ASYMMETRIC) ? -128 : -kLargest) - grid.zero_point) * step;
+  const float high = (kLargest - grid.zero_point) * step;
+#pragma unroll
+  for (Piece& piece : span.pieces) {
 #pragma unroll
     for (float& value : piece.values) value = fmaxf(low, fminf(high, value * divider.boost));
   }
+}
+
+// The eight bytes of a piece that has been clamped.
+__device__ inline uint2 rounded(const Piece& piece, const Grid& grid, const Divider& divider) {
   if constexpr (FP8) {
     const auto pair = [&](int i) {
       return pack_e4m3(divider.of_boosted(piece.values[i]),
