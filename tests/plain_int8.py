@@ -6,15 +6,17 @@ import torch
 from torch import nn
 
 from lttune.torch import Int8Linear
+from lttune.torch.plain import rotated
 
 
 class PlainLinear(nn.Module):
     def __init__(self, layer):
         super().__init__()
-        self.weight, self.scale, self.bias = layer.weight, layer.weight_scale, layer.bias
+        self.weight, self.scale, self.bias = layer.weight.qdata, layer.weight.scale, layer.bias
+        self.rotation = layer.weight.rotation
 
     def forward(self, x):
-        rows = x.float()
+        rows = rotated(x, self.rotation)
         largest = rows.abs().amax(dim=-1, keepdim=True)
         # PyTorch would multiply by the reciprocal of a plain number, which rounds differently.
         x_scale = largest / torch.full_like(largest, 127)

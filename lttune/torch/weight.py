@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lttune.core.layer import Weight
+from lttune.core.layer import Epilogue, Weight
 from lttune.cuda.arrays import dense_strides
 from lttune.errors import ArgumentError
 from lttune.torch import plain, terms
+from lttune.torch.linear import linear
+from lttune.torch.operators import needs_gradient
 
 aten = torch.ops.aten
+_X_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The attributes that hold the fields of a Weight.
 _TENSORS = ("qdata", "scale", "sums", "input_scale", "input_zero_point")
 _HELD = (*_TENSORS, "per_tensor", "rotation")
@@ -22,7 +25,7 @@ _HELD = (*_TENSORS, "per_tensor", "rotation")
 class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
     """Floats [N, K], or [experts, N, K], held as `qdata`, a `scale` for each row, and a `rotation`.
 
-    It also says how its input is quantised. Layers hand all that to the kernels. Any other read
+    It also says how its input is quantised. `linear` runs on the kernels, any other read
     dequantises, and a write quantises the rows that it changed again. A view is an Int8Weight too,
     with its own sizes and strides over the same values, so that a write through it is not lost.
     """
@@ -35,9 +38,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     per_tensor: bool
     rotation: int
     order: str  # "nk" if it shows all of qdata, "kn" if that transposed, and empty for other views.
-    share: Any = None  # Its place in a matrix that holds its siblings too.
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    share: Any  # Its place in a matrix that holds its siblings too.
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         """accelerate makes a parameter by calling the type of the one that it replaces."""
@@ -112,6 +113,17 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
             raise ArgumentError(f"a weight takes floats, not {source.dtype}; its own are in qdata")
 
     @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is nn.functional.linear:
+                given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+                x, w = given["input"], given["weight"]
+                is_whole = isinstance(w, cls) and w.order == "nk" and w.dim() == 2
+                if is_whole and not isinstance(x, cls) and x.dtype in _X_DTYPES and not needs_gradient(w):
+                    return linear(x, held(w), epilogue=Epilogue(given.get("bias")))
+            return function(*args, **(kwargs or {}))
+
+    @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         # Under inference_mode, such operators as `to` and `linear` arrive whole.
@@ -174,7 +186,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
 
     @property
     def data(self) -> Any:
-        return Tensor.data.__get__(self)
+        return self.detach()
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -244,7 +256,7 @@ def _wrap(weight: Weight, dtype: torch.dtype, shape: Any, strides: Any, offset: 
     new = Tensor._make_wrapper_subclass(
         Int8Weight, shape, strides, offset, dtype=dtype, device=weight.w.device
     )
-    vars(new).update(zip(_HELD, weight, strict=True))
+    vars(new).update(zip(_HELD, weight, strict=True), share=None)
     whole, own = weight.w.shape, (tuple(shape), tuple(strides))
     dense = dense_strides(tuple(whole))
     orders = ("nk", (tuple(whole), dense)), ("kn", (tuple(whole)[::-1], dense[::-1]))

@@ -3,6 +3,7 @@
 import pytest
 
 import lttune
+from lttune.core.layer import Epilogue, Prologue, Weight
 from lttune.runtime.linear import linear as run_linear
 
 
@@ -11,11 +12,9 @@ def linear(dry, torch, int8):
     def run(x, n=96, bias=None, scale=None, zero_point=None, w_sums=None, per_tensor=False):
         dry.launches.clear()
         k = x.shape[-1]
-        w, terms = (
-            int8(n, k + -k % 16)[:, :k],
-            (scale, zero_point, w_sums, per_tensor, False, "", None, 0.0),
-        )
-        return run_linear(dry.kind, (x, w, torch.ones(n), bias, "", *terms))
+        w = int8(n, k + -k % 16)[:, :k]
+        weight = Weight(w, torch.ones(n), w_sums, scale, zero_point, per_tensor)
+        return run_linear(dry.kind, x, weight, Prologue(), Epilogue(bias))
 
     return run
 
@@ -45,6 +44,18 @@ def test_a_static_asymmetric_layer(dry, torch, linear):
     )
     with pytest.raises(lttune.Error, match="x_zero_point must be given"):
         linear(torch.ones(1, 64), scale=scale, w_sums=w_sums)
+
+
+def test_a_norm_a_rotation_and_a_gate_reach_their_kernels(dry, torch, int8):
+    x, normed, norm_weight = torch.ones(3, 2048), torch.ones(3, 2048), torch.ones(2048)
+    weight = Weight(int8(96, 2048), torch.ones(96), rotation=1024)
+    parts = weight, Prologue(norm_weight, 0.5, True), Epilogue(gate="silu")
+    assert run_linear(dry.kind, x, *parts, "", normed).shape == (3, 48)
+    first, second = dry.launches
+    given = [first.fields[name] for name in ("norm_weight", "normed", "norm_eps")]
+    assert given == [norm_weight.data_ptr(), normed.data_ptr(), 0.5]
+    assert {("ROTATION", 1024), ("NORM_ADDS_ONE", 1), ("KEEPS_NORM", 1)} <= {*first.build.macros}
+    assert (first.threads, dict(second.build.macros)["GATE"]) == (64, "silu")
 
 
 def test_one_range_for_the_tensor_takes_a_first_pass(dry, torch, linear):

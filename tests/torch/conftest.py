@@ -11,6 +11,7 @@ def inference():
     import torch
 
     torch.manual_seed(0)
+    torch.compiler.reset()  # Each function may be compiled only so often.
     with torch.no_grad():
         yield
 
@@ -28,3 +29,18 @@ def gemms(monkeypatch):
 
     monkeypatch.setattr(plain, "gemm_dequant", noting)
     return shapes
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each GEMM that runs: its N, whether it has a norm, and its gate."""
+    from lttune.torch import plain
+
+    seen, real = [], plain.linear
+
+    def noting(x, weight, prologue, epilogue, *normed):
+        seen.append((len(weight.w), prologue.norm_weight is not None, epilogue.gate))
+        return real(x, weight, prologue, epilogue, *normed)
+
+    monkeypatch.setattr(plain, "linear", noting)
+    return seen

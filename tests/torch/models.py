@@ -53,11 +53,15 @@ SCHEMES = {
 }
 
 
-def tiny(family="LlamaForCausalLM", **changes):
+def tiny(family="LlamaForCausalLM", sizes=None, **changes):
     """The same weights on each call. Biases start as zeros, which would hide their loss."""
     torch.manual_seed(0)
     kind = getattr(transformers, family)
-    model = kind(kind.config_class(**FAMILIES[family] | changes)).eval().requires_grad_(False)
+    model = (
+        kind(kind.config_class(**(sizes or FAMILIES[family]) | changes))
+        .eval()
+        .requires_grad_(False)
+    )
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):
             parameter.add_(0.02 * torch.randn_like(parameter))
@@ -85,6 +89,8 @@ def from_hub(kind, name):
 
 
 def logits(model):
+    if model.main_input_name == "pixel_values":
+        return model(torch.linspace(-9, 9, 2 * 3 * 8 * 8).sin().view(2, 3, 8, 8)).logits
     tokens = torch.arange(3, 27, device=model.device).view(2, 12)
     extra = {"decoder_input_ids": tokens[:, :5]} if model.config.is_encoder_decoder else {}
     return model(tokens, **extra).logits

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import lttune
-from lttune.torch import convert
+from lttune.torch import Int8Linear, convert
 from tests.torch.models import FAMILIES, error, from_hub, int8_names, logits, tiny, transformers
 
 
@@ -63,7 +63,6 @@ class OtherInit(nn.Linear):
 
 class SpelledOut(nn.Linear):
     def forward(self, x):
-        """As Falcon's."""
         y = x @ self.weight.T
         return y if self.bias is None else y + self.bias
 
@@ -94,8 +93,10 @@ def patched(*sizes):
     ("make", "is_swapped"),
     [
         (OtherInit, True),
-        (SpelledOut, True),
-        (lambda *sizes: prune.l1_unstructured(nn.Linear(*sizes), "weight", 0.5), True),
+        (transformers.models.falcon.modeling_falcon.FalconLinear, True),
+        (SpelledOut, False),
+        (lambda *sizes: prune.l1_unstructured(nn.Linear(*sizes), "weight", 0.5), False),
+        (lambda *sizes: nn.utils.spectral_norm(nn.Linear(*sizes)).eval(), False),
         (Clamped, False),
         (Residual, False),
         (WithMethod, False),
@@ -113,13 +114,16 @@ def test_a_layer_is_swapped_if_it_only_computes_a_linear(make, is_swapped):
 
 def test_hooks_carry_over_and_can_still_be_removed():
     root, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(3, 8)
-    hook = root[0].register_forward_hook(lambda _, __, y: -y)
-    y = convert(root)(x)
+    hook, seen = root[0].register_forward_hook(lambda _, __, y: -y), []
+    root[0].register_full_backward_hook(lambda *_: seen.append("backward"))
+    with torch.enable_grad():
+        (y := convert(root)(x.requires_grad_())).sum().backward()
+    assert seen == ["backward"]
     hook.remove()
     assert torch.equal(root(x), -y)
 
 
-@pytest.mark.filterwarnings("ignore:only", "ignore:the model reads")
+@pytest.mark.filterwarnings("ignore:only")
 @pytest.mark.parametrize("rotate", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_stays_right_and_takes_float_weights_later(family, rotate):
@@ -127,6 +131,7 @@ def test_a_family_stays_right_and_takes_float_weights_later(family, rotate):
     y = logits(converted)
     assert 0 < error(y, logits(floats)) < 0.04
     linears = [m for m in converted.modules() if isinstance(m, nn.Linear | transformers.Conv1D)]
+    linears = [module for module in linears if not isinstance(module, Int8Linear)]
     assert sum("Router" not in type(module).__name__ for module in linears) == 1  # The head.
     for name in int8_names(converted):
         converted.get_submodule(name).weight.zero_()
@@ -149,7 +154,7 @@ def test_offloaded_layers_stay_and_the_others_keep_accelerates_hooks(tmp_path):
 def test_a_model_pickles_and_is_freed_without_the_garbage_collector():
     converted = convert(tiny(), fuse=True)
     assert torch.equal(logits(pickle.loads(pickle.dumps(converted))), logits(converted))
-    weight = weakref.ref(converted.model.layers[0].mlp.up_proj.weight)
+    weight = weakref.ref(converted.model.layers[0].mlp.up_proj.weight.qdata)
     gc.collect()
     gc.disable()
     try:
@@ -175,6 +180,6 @@ def test_real_weights_stay_near_float32(kind, name, layers, most_kl):
     real, tokenizer = from_hub(kind, name)
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids
     expected = real(tokens).logits[0].log_softmax(-1)
-    found = convert(real, rotate=True)(tokens).logits[0].log_softmax(-1)
+    found = convert(real)(tokens).logits[0].log_softmax(-1)
     assert len(int8_names(real)) == layers
     assert nn.functional.kl_div(found, expected, reduction="batchmean", log_target=True) < most_kl

@@ -34,7 +34,7 @@ def linear_calls(
         raise ArgumentError("a gate needs int8 weights")
     if given.has("norm_weight"):
         norm = Norm(prologue.norm_eps, prologue.norm_adds_one, given.has("normed"))
-    scheme = prologue.per_tensor, given.has("w_sums"), weight.rotation, dtype
+    scheme = weight.per_tensor, given.has("w_sums"), weight.rotation, dtype
     first = quantize_call(given, True, *scheme, norm)
     values = Array("x", (first.m, first.k), (first.values_stride, 1), dtype, FULL_ALIGNMENT)
     terms = [TermLayout("x_scale"), TermLayout("x_zero_point", dtype="int32")]

@@ -85,12 +85,12 @@ class FusedSiblings(Fused):
         if not _is_compiling() and (ready := _ahead.product) and ready[0] is x and ready[1] is self:
             y, _ahead.product = ready[2], None
         elif x is None or (y := self._multiply(x)) is None:
-            return super().forward(*args, **kwargs)
+            return self._base.forward(self, *args, **kwargs)
         if self._gate:
             return self._modules["down_proj"](y)
         shares.now = x, y
         try:
-            return super().forward(*args, **kwargs)
+            return self._base.forward(self, *args, **kwargs)
         finally:
             shares.now = None
 
@@ -115,10 +115,10 @@ class FusedBlock(Fused):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # A compiler joins a norm to the residual add instead.
         if _is_compiling() or self._base.forward is not self._base_forward:
-            return super().forward(*args, **kwargs)
+            return self._base.forward(self, *args, **kwargs)
         _ahead.block = self
         try:
-            return super().forward(*args, **kwargs)
+            return self._base.forward(self, *args, **kwargs)
         finally:
             _ahead.block = _ahead.product = None
 
@@ -145,7 +145,7 @@ class FusedNorm(Fused):
                 if (y := reader._multiply(x, prologue, normed)) is not None:
                     _ahead.product = normed, reader, y
                     return normed
-        return super().forward(*args, **kwargs)
+        return self._base.forward(self, *args, **kwargs)
 
 
 _MIXINS = {Siblings: FusedSiblings, Block: FusedBlock, Norm: FusedNorm}

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from lttune.core.scheme import ROW_BYTES
 from lttune.torch import terms
 from lttune.torch.layers.int8 import Dense, Int8Linear
+from lttune.torch.layers.module import INT8_WEIGHTS, parameters_of
 from lttune.torch.layers.stock import is_watched
-from lttune.torch.weight import Int8Weight, held, wrap
+from lttune.torch.weight import held, wrap
 
 _FORWARD = Dense.forward
 _BY_CHANNEL = ("w", "w_scale", "w_sums")
@@ -59,7 +60,7 @@ def _address(bias: Tensor | None) -> int:
 
 
 def joined_bias(layers: Sequence[nn.Module], sizes: list[int]) -> Tensor | None:
-    biases = [layer._parameters["bias"] for layer in layers]
+    biases = [parameters_of(layer)["bias"] for layer in layers]
     if not (given := [bias for bias in biases if bias is not None]):
         return None
     # A sibling without a bias gets -0, the one number whose sum with any y is y, bit for bit.
@@ -71,15 +72,17 @@ def join_of(layers: Sequence[Any]) -> Join | None:
     """None once a sibling has been replaced, hooked, patched or given other tensors."""
     join, is_compiling = None, _is_compiling()
     for place, layer in enumerate(layers):
-        if type(layer).forward is not _FORWARD or is_watched(layer):
+        if not isinstance(layer, Dense) or is_watched(layer):
             return None
-        given = layer._parameters
-        if type(weight := given.get("weight")) is not Int8Weight or "bias" not in given:
+        given = parameters_of(layer)
+        if not isinstance(weight := given.get("weight"), INT8_WEIGHTS) or "bias" not in given:
             return None
         if (share := weight.share) is None or share.place != place:
             return None
         # A compiler has no addresses, so a compiled model joins the biases at each call.
-        if not is_compiling and share.bias_address != _address(given["bias"]):
+        if not is_compiling and (
+            share.bias_address != _address(given["bias"]) or type(layer).forward is not _FORWARD
+        ):
             return None
         if (join := join or share.join) is not share.join:
             return None

@@ -12,7 +12,7 @@ from lttune.runtime.glue import quantize, sum_choices
 from lttune.runtime.rules import Routing
 from lttune.torch import plain
 from lttune.torch.layers import stock
-from lttune.torch.layers.module import Int8Module
+from lttune.torch.layers.module import INT8_WEIGHTS, Int8Module, parameters_of
 from lttune.torch.operators import is_traced, needs_gradient, operator
 from lttune.torch.weight import Int8Weight, wrap
 
@@ -50,11 +50,12 @@ class Int8Experts(Int8Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         given = hidden_states, top_k_index, top_k_weights
-        up, down = self.gate_up_proj, self.down_proj
-        if not all(type(w) is Int8Weight and w.order == "nk" for w in (up, down)) or needs_gradient(
-            up, down
+        up, down = map(parameters_of(self).get, STACKS)
+        is_trained = torch.is_grad_enabled() and needs_gradient(*self._parameters.values())
+        if is_trained or not all(
+            isinstance(w, INT8_WEIGHTS) and w.order == "nk" for w in (up, down)
         ):
-            return _in_floats(*given, up, down, self.gate)
+            return _in_floats(*given, self.gate_up_proj, self.down_proj, self.gate)
         stacks = up.qdata, up.scale, up.rotation, down.qdata, down.scale, down.rotation
         if needs_gradient(hidden_states, top_k_weights):
             return _WithGradient.apply(*given, *stacks, self.gate, self.cache)

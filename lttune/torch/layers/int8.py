@@ -13,7 +13,7 @@ from lttune.core.scheme import WIDE_ROTATION, rotation_of
 from lttune.errors import ArgumentError
 from lttune.runtime import caches, choice, explaining
 from lttune.torch import terms
-from lttune.torch.layers.module import Int8Module
+from lttune.torch.layers.module import INT8_WEIGHTS, Int8Module, parameters_of
 from lttune.torch.linear import NO_EPILOGUE, NO_PROLOGUE, linear
 from lttune.torch.weight import Int8Weight, held
 
@@ -25,7 +25,7 @@ class _Shares(threading.local):
         self.now: tuple[Tensor, dict[nn.Module, Tensor]] | None = None
 
 
-shares = _Shares()
+shares, _is_grad_enabled = _Shares(), torch.is_grad_enabled
 
 
 class Dense(Int8Module):
@@ -35,7 +35,7 @@ class Dense(Int8Module):
 
     def _hold(self, weight: Int8Weight, bias: Tensor | None) -> None:
         """`weight` is [N, K]."""
-        nn.Module.__init__(self)
+        Int8Module.__init__(self)
         self.out_features, self.in_features = weight.shape
         self.weight = weight if self.ORDER == "nk" else weight.T
         if bias is not None and not isinstance(bias, nn.Parameter):
@@ -45,11 +45,15 @@ class Dense(Int8Module):
     def forward(self, x: Tensor) -> Tensor:
         if (ready := shares.now) is not None and ready[0] is x and self in ready[1]:
             return ready[1].pop(self)
-        given = self._parameters  # As attributes, they would cost a microsecond each.
+        given = parameters_of(self)  # As attributes, they would cost a microsecond each.
         weight = given.get("weight")
-        if type(weight) is not Int8Weight or weight.order != self.ORDER or "bias" not in given:
+        if (
+            not isinstance(weight, INT8_WEIGHTS)
+            or weight.order != self.ORDER
+            or "bias" not in given
+        ):
             return self._in_floats(x)  # It was lent other weights, or they are computed.
-        if weight.requires_grad and torch.is_grad_enabled():
+        if _is_grad_enabled() and self._parameters["weight"].requires_grad:
             return self._in_floats(x)
         epilogue = NO_EPILOGUE if (bias := given["bias"]) is None else Epilogue(bias)
         return linear(x, held(weight), NO_PROLOGUE, epilogue, self.cache)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lttune.core.resources import FilePath, cache_path
@@ -12,15 +13,64 @@ from lttune.torch import migration
 from lttune.torch.weight import Int8Weight, held
 
 
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+
+class _Shadow:
+    """An object that is no tensor, and has the very attributes of an Int8Weight."""
+
+    def __init__(self, weight: Int8Weight) -> None:
+        self.__dict__ = weight.__dict__
+
+
+class _Parameters(dict[str, Any]):
+    """A module's `_parameters`. Whatever writes to it also writes to `shadows`."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.shadows: dict[str, Any] = {}
+        self.update(given)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        has_shadow = isinstance(value, Int8Weight) and not torch.compiler.is_compiling()
+        self.shadows[name] = _Shadow(value) if has_shadow else value
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        del self.shadows[name]
+
+    def update(self, given: dict[str, Any]) -> None:  # type: ignore[override]
+        for name, value in given.items():
+            self[name] = value
+
+
+def parameters_of(layer: Any) -> dict[str, Any]:
+    """Under torch.compile, with a shadow in the place of each int8 weight.
+
+    At each call, a compiled model checks in Python every tensor subclass that it has touched. For
+    all of a model's weights, that would add a fifth to a decode step.
+    """
+    return layer._shadows if _is_dynamo_compiling() else layer._parameters  # type: ignore[no-any-return]
+
+
+INT8_WEIGHTS = (Int8Weight, _Shadow)
+
+
 class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
     cache = ""  # A file of tuned plans.
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        self._parameters: dict[str, Any] = {}
 
     def int8_weights(self) -> dict[str, Int8Weight]:
         return {name: p for name, p in self._parameters.items() if isinstance(p, Int8Weight)}
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Floats that take the place of an int8 weight are quantised."""
-        if name == "cache":
+        if name == "_parameters":
+            self._shadows = (value := _Parameters(value)).shadows
+        elif name == "cache":
             value = os.fspath(cache_path(value).absolute()) if value else ""
         elif isinstance(old := self._parameters.get(name), Int8Weight) and value is not None:
             value = old.holding(value)
@@ -64,9 +114,14 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             if (scheme := held(new).scheme) != held(old).scheme or scheme.static:
                 setattr(self, name, new.to(old.device, old.dtype, copy=True))
         super()._load_from_state_dict(state, prefix, *rest)
+        self._parameters.update(self._parameters)  # PyTorch may have swapped their attributes.
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__() | {"_parameters": dict(self._parameters), "_shadows": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._parameters = state["_parameters"]
         migration.upgrade_layer(self)
 
 

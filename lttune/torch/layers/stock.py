@@ -4,19 +4,18 @@ from typing import Any
 
 from torch import nn
 
+_LIBRARIES = ("torch", "transformers", "kernels")  # The last decorates transformers' classes.
 _GATES = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu"}
 _GATES |= dict.fromkeys(("GELUTanh", "NewGELUActivation"), "gelu_tanh")
 
 
 def stock_name(kind: type) -> str:
     """The name of a class of PyTorch's or transformers'. Empty if it is another, or is patched."""
-    library, function = kind.__module__.partition(".")[0], getattr(kind, "forward", None)
-    while function is not None:  # Its decorators must be the library's own too.
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        if library not in ("torch", "transformers") or home.partition(".")[0] != library:
-            return ""
+    homes, function = [kind.__module__], getattr(kind, "forward", None)
+    while function is not None:  # A patch may pass for the function that it wraps.
+        homes.append(getattr(function, "__globals__", {}).get("__name__", ""))
         function = getattr(function, "__wrapped__", None)
-    return kind.__name__
+    return kind.__name__ if all(home.partition(".")[0] in _LIBRARIES for home in homes) else ""
 
 
 def is_watched(module: nn.Module) -> Any:

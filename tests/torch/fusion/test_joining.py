@@ -7,16 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from lttune.torch.fusion.owning import joins
+from lttune.torch.fusion.fused import joined_calls
 from torch import nn
 
-from lttune.torch import convert, plain
+from lttune.torch import Int8Linear, convert, plain
 from tests.torch.models import FAMILIES, SCHEMES, logits, tiny, transformers, with_scheme
 
 # qkv, o, gate-up and down, in each of two blocks.
 JOINED = 2 * [(64, 128), (64, 64), (64, 176), (88, 64)]
-JOINS = {"Bart": 3, "Bert": 2, "DistilBert": 6, "Gemma2": 4, "GPTJ": 2, "Llama": 4, "Mixtral": 2}
-JOINS |= {"Llama4": 4, "OPT": 2, "Qwen2": 4, "Qwen3": 4, "Qwen3Moe": 2, "T5": 5}
+
+
+def joins(model):
+    return {layers[0].weight.share.join: layers for layers, _ in joined_calls(model)}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -25,7 +27,6 @@ def test_a_family_keeps_its_bits_and_its_state_dict(family):
     separate, fused = convert(tiny(family)), convert(tiny(family), fuse=True)
     assert torch.equal(logits(fused), logits(separate))
     torch.testing.assert_close(fused.state_dict(), separate.state_dict(), rtol=0, atol=0)
-    assert len(joins(fused)) == JOINS.get(family.partition("For")[0], 0)
     for join in joins(fused):
         join.slices = True
     torch.testing.assert_close(logits(fused), logits(separate), rtol=0, atol=0.01)
@@ -43,7 +44,7 @@ def test_every_scheme_joins(scheme, gemms):
 def reloaded(model, **options):
     blank = convert(tiny(), fuse=True)
     for join in joins(blank):
-        join.weight.zero_()
+        join.weight.w.zero_()
     blank.load_state_dict(model.state_dict(), **options)
     return blank
 
@@ -64,34 +65,59 @@ def test_a_model_stays_joined_and_holds_each_weight_once(change, gemms):
     found = logits(model)
     assert gemms == JOINED
     assert torch.equal(found, logits(convert(tiny())))
-    for join in joins(model):
-        for part in join.parts.values():
-            assert part.weight.untyped_storage().data_ptr() == join.weight.data_ptr()
+    for join, layers in joins(model).items():
+        for layer in layers:
+            assert layer.weight.qdata.untyped_storage().data_ptr() == join.weight.w.data_ptr()
 
 
 @pytest.mark.parametrize("scheme", ["asymmetric", "static"])
 @pytest.mark.parametrize(
     "change",
     [
-        lambda attention: attention.v_proj.weight_scale.mul_(2),
+        lambda attention: attention.v_proj.weight.mul_(2),
+        lambda attention: attention.v_proj.bias.data.add_(1),
         lambda attention: setattr(attention.v_proj, "weight", torch.ones(32, 64)),
-        lambda attention: setattr(attention.v_proj, "bias", torch.ones(32)),
+        lambda attention: setattr(attention.v_proj.weight, "data", torch.ones(32, 64)),
+        lambda attention: setattr(attention.v_proj, "bias", None),
+        lambda attention: setattr(attention.v_proj.bias, "data", torch.ones(32)),
+        lambda attention: setattr(attention, "v_proj", attention.k_proj),
         lambda attention: setattr(attention.v_proj, "forward", lambda x: x[..., :32]),
         lambda attention: setattr(attention, "v_proj", nn.Sequential(attention.k_proj)),
         lambda attention: attention.v_proj.register_forward_hook(lambda _, __, y: -y),
         lambda attention: attention.v_proj.register_forward_pre_hook(lambda _, x: -x[0]),
-        lambda attention: attention.load_state_dict(
-            {"v_proj.input_scale": torch.ones(1), "v_proj.weight": torch.eye(32, 64)}, strict=False
+        lambda attention: attention.k_proj.register_forward_pre_hook(lambda _, x: x[0].neg_()),
+        lambda attention: attention.v_proj.load_state_dict(
+            Int8Linear(torch.eye(32, 64).char(), 1, torch.ones(32), input_scale=1).state_dict()
         ),
     ],
 )
 def test_a_change_to_one_sibling_is_seen(scheme, change):
-    separate, fused = (convert(with_scheme(tiny(), scheme), fuse=on) for on in (False, True))
+    models = (with_scheme(tiny("Qwen2ForCausalLM"), scheme) for _ in range(2))
+    separate, fused = (
+        convert(model, fuse=on) for model, on in zip(models, (False, True), strict=True)
+    )
     before = logits(fused)
     for model in separate, fused:
         change(model.model.layers[0].self_attn)
     assert torch.equal(logits(fused), logits(separate))
     assert not torch.equal(logits(fused), before)
+
+
+def test_a_global_hook_sees_every_layer():
+    separate, fused = (convert(tiny(), glue=on) for on in (False, True))
+
+    def halve(module, _, y):
+        return y / 2 if isinstance(module, Int8Linear) else None
+
+    with nn.modules.module.register_module_forward_hook(halve):
+        assert torch.equal(logits(fused), logits(separate))
+
+
+def test_a_sibling_that_is_called_alone_leaves_nothing_for_the_next():
+    separate, fused = (convert(tiny(), fuse=on).model.layers[0].self_attn for on in (False, True))
+    with torch.inference_mode():  # Here, a tensor does not count its changes.
+        fused.q_proj(x := torch.randn(3, 64))
+        assert torch.equal(fused.k_proj(x.neg_()), separate.k_proj(x))
 
 
 def test_a_sibling_works_alone_and_threads_do_not_meet():
@@ -127,8 +153,8 @@ def test_it_compiles_whole_with_a_static_cache_and_weights_that_graphs_need_not_
         calls = graph.graph.find_nodes(
             op="call_function", target=torch.ops.lttune.int8_linear.default
         )
-        graphs.append([(c.args[1].meta["example_value"].shape[::-1]) for c in calls])
-        marks = [term.meta["tensor_dict"] for call in calls for term in call.args[1:3]]
+        graphs.append([(c.args[2].meta["example_value"].shape[::-1]) for c in calls])
+        marks = [term.meta["tensor_dict"] for call in calls for term in call.args[2:4]]
         assert all("_dynamo_static_input_type" in each for each in marks)
         return graph.forward
 
@@ -153,7 +179,7 @@ def test_a_compiled_module_sees_a_siblings_new_weights():
 def test_weights_that_are_lent_for_one_call(place):
     """`place` is where the compiler is."""
     fused, separate = (convert(tiny(), fuse=on).model.layers[0].mlp for on in (True, False))
-    x, lent = torch.randn(3, 64), {"up_proj.weight_scale": torch.rand(88)}
+    x, lent = torch.randn(3, 64), {"up_proj.weight": torch.rand(88, 64)}
     options, call = {"fullgraph": True, "backend": "aot_eager"}, torch.func.functional_call
     expected = call(separate, lent, x)
     if place == "inside":

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import pytest
@@ -42,18 +43,43 @@ def test_experts_that_compute_something_else_stay():
         assert not isinstance(experts_of(convert(each)), Int8Experts)
 
 
+@pytest.mark.filterwarnings("ignore:only")
+def test_a_subclass_or_a_patch_keeps_its_forward(monkeypatch):
+    model = tiny(MIXTURES[0])
+    kind = type(experts_of(model))
+    experts_of(model).__class__ = type(
+        "Scaled", (kind,), {"forward": lambda *a: 2 * kind.forward(*a)}
+    )
+    assert not isinstance(experts_of(convert(model)), Int8Experts)
+    monkeypatch.setattr(kind, "forward", functools.wraps(kind.forward)(lambda _, x, *__: x))
+    assert not isinstance(experts_of(convert(tiny(MIXTURES[0]))), Int8Experts)
+
+
 @pytest.mark.parametrize("rotate", [False, True])
-def test_a_state_dict_from_when_experts_stayed_floats_loads(rotate):
+def test_float_experts_are_quantised_as_they_load_and_int8_ones_bring_their_rotation(rotate):
     stored = convert(tiny(MIXTURES[0]), skip=["experts"], rotate=rotate).state_dict()
-    model = convert(tiny(MIXTURES[0]), rotate=rotate)
+    model, other = (convert(tiny(MIXTURES[0]), rotate=on) for on in (rotate, not rotate))
     expected = logits(model)
     experts_of(model).down_proj.zero_()
     model.load_state_dict(stored)
+    other.load_state_dict(model.state_dict())
     assert torch.equal(logits(model), expected)
-    with pytest.raises(lttune.Error, match="rotate"):
-        experts_of(convert(tiny(MIXTURES[0]), rotate=not rotate)).load_state_dict(
-            experts_of(model).state_dict()
+    assert torch.equal(logits(other), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_gradients_are_those_of_the_float_experts(compiled):
+    model = tiny(MIXTURES[0], experts_implementation="eager")
+    floats, layer = experts_of(model), experts_of(convert(model))
+    floats.load_state_dict(layer.state_dict())
+    (x, chosen, weights), of_y = routed(), torch.randn(9, 64)
+    inputs = x.requires_grad_(), weights.requires_grad_()
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    with torch.enable_grad():
+        found, expected = (
+            torch.autograd.grad(f(x, chosen, weights), inputs, of_y) for f in (run, floats)
         )
+    torch.testing.assert_close(found, expected)
 
 
 def test_it_is_cast_copied_and_compiled():

@@ -6,30 +6,39 @@ import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune
 
 import lttune
 from lttune.core.scheme import MAX_ZERO_POINT_K
 from lttune.torch import Int8Linear, convert
-from tests.torch.models import SCHEMES, error
+from tests.torch.models import SCHEMES, error, in_scheme
 
 
 def layer_of(scheme, k=70):
-    source = Int8Linear.from_linear(nn.Linear(k, 24), rotate=scheme == "rotated")
-    return Int8Linear(source.weight, source.weight_scale, source.bias, **SCHEMES[scheme])
+    rotate = SCHEMES[scheme].get("rotate", False)
+    return in_scheme(Int8Linear.from_linear(nn.Linear(k, 24), rotate=rotate), scheme)
 
 
 def test_weights_are_quantised_by_channel():
     linear = nn.Linear(3, 2)
     linear.weight.data = torch.tensor([[254.0, -3, 1], [0, 0, 0]])
-    layer = convert(linear)
-    assert layer.weight.tolist() == [[127, -2, 0], [0, 0, 0]]
-    assert layer.weight_scale.tolist() == [2, 0]
+    weight = convert(linear, rotate=False).weight
+    assert (weight.qdata.tolist(), weight.scale.tolist()) == ([[127, -2, 0], [0, 0, 0]], [2, 0])
+    assert weight.tolist() == [[254, -4, 0], [0, 0, 0]]
+
+
+def test_which_rotation_each_way_in_gives():
+    linear, values = nn.Linear(64, 8), torch.ones(8, 64, dtype=torch.int8)
+    made = convert(linear), convert(linear, rotate=True), Int8Linear.from_linear(linear)
+    given = Int8Linear(values, 1), Int8Linear(values, 1, rotate=True)
+    assert [layer.weight.rotation for layer in (*made, *given)] == [1024, 1024, 1024, 0, 64]
+    assert type(linear.weight) is nn.Parameter, "the float layer is left as it was"
 
 
 def test_scales_may_be_one_value_or_a_column():
     weight = torch.ones(3, 4, dtype=torch.int8)
-    assert Int8Linear(weight, 0.5).weight_scale.tolist() == [0.5] * 3
-    assert Int8Linear(weight, torch.arange(3.0).half()[:, None]).weight_scale.tolist() == [0, 1, 2]
+    assert Int8Linear(weight, 0.5).weight.scale.tolist() == [0.5] * 3
+    assert Int8Linear(weight, torch.arange(3.0).half()[:, None]).weight.scale.tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -37,11 +46,13 @@ def test_scales_may_be_one_value_or_a_column():
     [
         ({"weight_scale": torch.ones(4)}, "weight_scale must hold 1 or 3"),
         ({"weight": torch.ones(3, 4)}, "weight must be an int8"),
+        ({"bias": torch.ones(4)}, "bias must hold 1 or 3"),
         ({"input_scale": torch.ones(3)}, "input_scale must hold 1 value"),
         ({"input_scale": 0}, "positive and finite"),
         ({"input_scale": 1, "input_zero_point": 128}, "from -128 to 127"),
         ({"input_scale": 1, "asymmetric": True}, "needs input_zero_point"),
         ({"input_zero_point": 1}, "needs input_scale"),
+        ({"rotate": 100}, "rotate must be True, False or one of 8, "),
     ],
 )
 def test_wrong_terms_are_refused(changes, message):
@@ -69,21 +80,25 @@ def test_each_scheme_is_near_the_float_layer_and_unlike_the_others(scheme):
     assert [each for each in SCHEMES if torch.equal(outputs[each], outputs[scheme])] == [scheme]
 
 
-def test_rotation_tames_an_outlier():
-    linear, x = nn.Linear(128, 64), torch.randn(9, 128)
-    x[:, 3], linear.weight[:, 3] = 100, 0
-    plain, rotated = (error(convert(linear, rotate=on)(x), linear(x)) for on in (False, True))
-    assert rotated < 0.6 * plain
+def test_a_wider_rotation_tames_an_outlier_better():
+    linear, x = nn.Linear(1024, 64), torch.randn(9, 1024)
+    x[:, 3], linear.weight[:, 3] = 300, 0
+    plain, narrow, wide = (error(convert(linear, rotate=r)(x), linear(x)) for r in (0, 64, None))
+    assert wide < 0.7 * narrow < 0.3 * plain
 
 
 def reloaded(layer, **options):
-    blank = copy.deepcopy(layer)
-    for name, buffer in blank.named_buffers():
-        buffer.fill_(64 if name == "rotation_block" else 1)
-    blank = blank.to("meta") if options else blank
-    file = io.BytesIO()
+    """Into a layer of another scheme."""
+    blank, file = convert(nn.Linear(70, 24), rotate=8), io.BytesIO()
     torch.save(layer.state_dict(), file)
-    blank.load_state_dict(torch.load(io.BytesIO(file.getvalue())), **options)
+    blank = blank.to("meta") if options else blank
+    blank.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True), **options)
+    return blank
+
+
+def refilled(layer):
+    blank = copy.deepcopy(layer).to("meta").to_empty(device="cpu")
+    blank.load_state_dict(layer.state_dict())
     return blank
 
 
@@ -94,58 +109,124 @@ def reloaded(layer, **options):
         lambda layer: layer.half(),
         lambda layer: layer.type(torch.bfloat16),
         lambda layer: layer._apply(torch.clone),  # What moving to another device does.
+        lambda layer: layer.share_memory(),
         lambda layer: pickle.loads(pickle.dumps(layer)),
         copy.deepcopy,
         reloaded,
         lambda layer: reloaded(layer, assign=True),
+        refilled,
     ],
 )
 def test_a_layer_stays_padded_and_keeps_its_bits(scheme, change):
     layer, x = layer_of(scheme), torch.randn(3, 70)
-    y, tensors = layer(x), copy.deepcopy(dict(layer.named_buffers()))
-    layer = change(layer)
-    assert (layer.weight.shape, layer.weight.stride()) == ((24, 70), (80, 1))
+    layer.bias.copy_(layer.bias.bfloat16())  # A cast rounds it, as it does nn.Linear's.
+    y, layer = layer(x), change(layer)
+    assert (layer.weight.qdata.shape, layer.weight.qdata.stride()) == ((24, 70), (80, 1))
     assert torch.equal(layer(x), y)
-    torch.testing.assert_close(dict(layer.named_buffers()), tensors, rtol=0, atol=0)
+    assert [name for name, _ in layer.named_parameters()] == ["weight", "bias"]
 
 
-def test_a_state_dict_is_plain():
-    state = convert(nn.Linear(70, 24).half()).state_dict()
-    assert {key: (value.dtype, value.shape, value.stride()) for key, value in state.items()} == {
-        "weight": (torch.int8, (24, 70), (70, 1)),
-        "weight_scale": (torch.float32, (24,), (1,)),
-        "bias": (torch.float32, (24,), (1,)),
-    }
+def test_it_is_a_linear_with_float_parameters():
+    layer = convert(nn.Linear(70, 24)).half()
+    assert isinstance(layer, nn.Linear)
+    assert [(p.dtype, p.shape, p.requires_grad) for p in layer.parameters()] == [
+        (torch.float16, (24, 70), False),
+        (torch.float16, (24,), True),
+    ]
+    assert all(isinstance(parameter, nn.Parameter) for parameter in layer.parameters())
 
 
-@pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("rotate", [False, True])
-def test_float_weights_are_quantised_as_they_load(rotate, assign):
-    linear, layer = nn.Linear(70, 24).bfloat16(), convert(nn.Linear(70, 24), rotate=rotate)
-    layer.load_state_dict(linear.state_dict(), assign=assign)
-    expected = convert(linear, rotate=rotate).state_dict()
-    torch.testing.assert_close(layer.state_dict(), expected, rtol=0, atol=0)
-
-
-def test_float_weights_are_quantised_as_they_are_assigned():
-    linear, layer = nn.Linear(70, 24), convert(nn.Linear(70, 24))
-    layer.weight, layer.bias = linear.weight, linear.bias
-    torch.testing.assert_close(layer.state_dict(), convert(linear).state_dict(), rtol=0, atol=0)
-
-
-def test_int8_weights_that_were_cast_to_floats_keep_their_scales():
-    source, layer = layer_of("dynamic"), layer_of("dynamic")
-    layer.load_state_dict({key: value.float() for key, value in source.state_dict().items()})
-    torch.testing.assert_close(layer.state_dict(), source.state_dict(), rtol=0, atol=0)
+def test_a_float_layer_loads_its_state_dict():
+    layer, linear, x = convert(nn.Linear(70, 24)), nn.Linear(70, 24), torch.randn(3, 70)
+    linear.load_state_dict(layer.state_dict())
+    assert type(linear.weight) is nn.Parameter
+    assert error(linear(x), layer(x)) < 0.02
 
 
 @pytest.mark.parametrize("rotate", [False, True])
-def test_rotated_and_unrotated_weights_do_not_mix(rotate):
-    source, target = (
-        convert(nn.Sequential(nn.Linear(64, 8)), rotate=on) for on in (rotate, not rotate)
-    )
-    with pytest.raises(lttune.Error, match=f"cannot load 0: its weights are for rotate={rotate}"):
-        target.load_state_dict(source.state_dict(), strict=False)
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda layer, linear: layer.load_state_dict(linear.state_dict()),
+        lambda layer, linear: layer.load_state_dict(linear.state_dict(), assign=True),
+        lambda layer, linear: setattr(layer, "weight", linear.weight),
+        lambda layer, linear: setattr(layer.weight, "data", linear.weight.data),
+        lambda layer, linear: layer.weight.copy_(linear.weight),
+    ],
+)
+def test_floats_are_quantised_however_they_arrive(rotate, give):
+    linear, layer = nn.Linear(70, 24, bias=False), convert(nn.Linear(70, 24, False), rotate=rotate)
+    give(layer, linear)
+    x = torch.randn(3, 70)
+    assert torch.equal(layer(x), convert(linear, rotate=rotate)(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32])
+def test_a_state_dict_of_values_and_scales_loads_even_if_it_was_cast(dtype):
+    source, layer, x = layer_of("dynamic"), layer_of("rotated"), torch.randn(3, 70)
+    state = {"weight": source.weight.qdata.to(dtype), "bias": source.bias}
+    layer.load_state_dict(state | {"weight_scale": source.weight.scale})
+    assert torch.equal(layer(x), source(x))
+
+
+def test_int8_without_its_scales_is_refused():
+    layer = layer_of("dynamic")
+    with pytest.raises(lttune.Error, match="cannot load weight: .* has no weight_scale"):
+        layer.load_state_dict({"weight": layer.weight.qdata}, strict=False)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_autocast_decides_the_dtype(has_bias):
+    layer, x = convert(nn.Linear(64, 8, has_bias).half()), torch.randn(2, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = layer(x)
+    assert y.dtype == torch.bfloat16
+    assert torch.equal(y, layer(x.bfloat16()))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("scheme", ["dynamic", "rotated", "static asymmetric"])
+def test_the_gradients_are_those_of_the_dequantised_layer(scheme, compiled):
+    layer, linear = layer_of(scheme).requires_grad_(False), nn.Linear(70, 24)
+    linear.load_state_dict(layer.state_dict())
+    x, of_y = torch.randn(2, 3, 70, requires_grad=True), torch.randn(2, 3, 24)
+    layer.bias.requires_grad_()
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    with torch.enable_grad():
+        found = torch.autograd.grad(y := run(x), (x, layer.bias), of_y)
+        expected = torch.autograd.grad(linear(x), (x, linear.bias), of_y)
+    torch.testing.assert_close(found, expected)
+    assert torch.equal(y, layer(x))
+
+
+def test_a_weight_that_is_trained_gets_its_gradient():
+    layer, x = convert(nn.Linear(64, 8)).requires_grad_(), torch.randn(3, 64)
+    with torch.enable_grad():
+        layer(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(8, 64))
+
+
+def test_lent_floats_and_computed_weights_run_in_floats():
+    layer, x, floats = convert(nn.Linear(64, 8, False)), torch.randn(3, 64), torch.randn(8, 64)
+    assert torch.equal(torch.func.functional_call(layer, {"weight": floats}, x), x @ floats.T)
+    expected = x @ (layer.weight * (floats > 0)).T
+    assert torch.equal(prune.custom_from_mask(layer, "weight", floats > 0)(x), expected)
+
+
+def test_a_compiled_layer_sees_new_weights_and_can_still_be_moved():
+    layer, x = convert(nn.Linear(64, 8)), torch.randn(3, 64)
+    compiled, outputs = torch.compile(layer, fullgraph=True, backend="aot_eager"), []
+    for change in (
+        lambda: None,
+        lambda: layer.weight.mul_(2),
+        lambda: setattr(layer.weight, "data", torch.randn(8, 64)),
+        lambda: layer.load_state_dict(convert(nn.Linear(64, 8), rotate=False).state_dict()),
+        lambda: layer._apply(torch.neg),
+    ):
+        change()
+        outputs.append(compiled(x))
+        assert torch.equal(outputs[-1], layer(x))
+    assert len({float(y.sum()) for y in outputs}) == 5
 
 
 @pytest.mark.parametrize("scheme", ["dynamic", "static asymmetric"])
