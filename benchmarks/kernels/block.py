@@ -83,12 +83,13 @@ def peer_block(gemm, layers, norm, x, residual):
     return linear(3, *glue("gate", linear(2, *normed))), residual
 
 
-def own_block(gemm, layers, norm, x, residual):
+def own_block(gemm, layers, norm, x, residual, rotate=False):
     def linear(index, values, scales, **options):
         return gemm(values, *layers[index], x_scale=scales, **options)
 
-    quantize = partial(lttune.quantize, constant_weights=True)
-    norm_quantize = partial(lttune.norm_quantize, norm_weight=norm, eps=EPS, constant_weights=True)
+    options = {"rotate": rotate, "constant_weights": True}
+    quantize = partial(lttune.quantize, **options)
+    norm_quantize = partial(lttune.norm_quantize, norm_weight=norm, eps=EPS, **options)
     *normed, residual = norm_quantize(x, residual=residual)
     attended = linear(1, *quantize(linear(0, *normed)[:, :HIDDEN]))
     *normed, residual = norm_quantize(attended, residual=residual)
@@ -105,11 +106,17 @@ def floats(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
+def tuned_block(ms):
+    """lttune's GEMM, and the layers and the norm's weight."""
+    cache = lttune.tune(harness.model_shapes(ms=ms), op="gemm_dequant", constant_weights=True)
+    layers = [lttune.quantize(floats(n, k) / k**0.5) for k, n in LAYERS]
+    gemm = partial(lttune.gemm_dequant, constant_weights=True, cache=cache)
+    return gemm, layers, 1 + floats(HIDDEN) / 10
+
+
 def main():
     print(harness.machine())
-    cache = lttune.tune(harness.model_shapes(ms=MS), op="gemm_dequant", constant_weights=True)
-    ours = partial(lttune.gemm_dequant, constant_weights=True, cache=cache)
-    given = [lttune.quantize(floats(n, k) / k**0.5) for k, n in LAYERS], 1 + floats(HIDDEN) / 10
+    ours, *given = tuned_block(MS)
     gemms = {
         "apart": ours,
         "cutlass": partial(cutlass, False),

@@ -157,16 +157,6 @@ def show_ratios(label, ratios):
     print(f"{label}: geomean {mean:.3f}, worst {ratios[worst]:.3f} at {worst}", flush=True)
 
 
-def rotate():
-    ratios = {}
-    for m, k, n in harness.model_shapes(ms=(1, 16, 256, 512, 2048)):
-        call = partial(layer_call, floats(m, k), n)
-        times = race_cold({"plain": call, "rotated": partial(call, rotate=True)}, k, n)
-        show(f"{m} x {k} x {n}, us", times)
-        ratios[m, k, n] = times["rotated"] / times["plain"]
-    show_ratios("rotated over plain", ratios)
-
-
 def caches():
     """Only differing plans are raced: the same plan takes the same time."""
     rows = list(lttune.load("h100-llama-3.1-8b"))
@@ -200,7 +190,7 @@ def caches():
         show_ratios(f"{op} with {name} over no cache", found)
 
 
-PARTS = {part.__name__: part for part in (stalls, host, odd, caches, rotate)}
+PARTS = {part.__name__: part for part in (stalls, host, odd, caches)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -28,7 +28,7 @@ def int_mm_linear(x, weight, weight_scale):
 
 def int_mm_block(layers, inputs):
     pairs = zip(layers, inputs, strict=True)
-    return [int_mm_linear(x, layer.weight, layer.weight_scale) for layer, x in pairs]
+    return [int_mm_linear(x, layer.weight.qdata, layer.weight.scale) for layer, x in pairs]
 
 
 def plain_block(layers, inputs):

@@ -3,12 +3,15 @@
 python -m benchmarks.runtimes.torch_llama [eager] [compiled]
 
 `compiled` is a static cache, with which `generate` uses torch.compile and CUDA graphs. Times are
-of whole calls, with the prompt. A prefill generates one token.
+of whole calls, with the prompt. A prefill generates one token. Eager, the bf16 model also gets the
+fusions that ours has, and the peer of each case is the fastest bf16 model.
 """
 
 import argparse
 import copy
 import json
+import os
+import statistics
 import tempfile
 import time
 from functools import partial
@@ -18,6 +21,7 @@ import transformers
 
 import lttune.torch
 from benchmarks import harness, remote
+from benchmarks.peers import fused_llama
 from lttune.core.resources import data_folder
 from tests.plain_int8 import plain_twin
 
@@ -27,7 +31,12 @@ SIZES = {
     "1B": EIGHT_B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
     "8B": EIGHT_B | {"num_hidden_layers": 32},
 }
-RECIPES = {"glue": {"glue": True}, "fuse": {"fuse": True}}  # The first is the README's.
+RECIPES = {
+    "glue": partial(lttune.torch.convert, glue=True),  # The README's.
+    "unrotated": partial(lttune.torch.convert, glue=True, rotate=False),
+}
+EAGER_RECIPES = {"fuse": partial(lttune.torch.convert, fuse=True)}
+PEERS = {"bf16 norm": fused_llama.with_fused_norms, "bf16 fused": fused_llama.with_all_fusions}
 
 
 def llama(size):
@@ -51,29 +60,32 @@ def generate_ms(*arguments, **options):
 
 
 def show(label, times):
-    gains = ", ".join(f"{name} {remote.speedup(times, 'bf16', name):.3f}" for name in RECIPES)
-    print(f"{label}: {remote.medians(times)}; bf16 over {gains}", flush=True)
+    print(f"{label}: {remote.medians(times)}")
+    peers = [name for name in times if name.startswith("bf16")]
+    best = min(peers, key=lambda name: statistics.median(times[name]))
+    for peer in dict.fromkeys((best, "bf16")):
+        gains = (f"{n} {remote.speedup(times, peer, n):.3f}" for n in times if n not in peers)
+        print(f"  {peer} over {', '.join(gains)}", flush=True)
 
 
 @torch.no_grad()
 def eager(size, cache):
     bf16 = llama(size)
 
-    def converted(options):
-        sharing = copy.deepcopy(bf16, {id(t): t for t in (*bf16.parameters(), *bf16.buffers())})
-        lttune.torch.tune(
-            model := lttune.torch.convert(sharing, **options), cache, m=(*BATCHES, PREFILL)
-        )
-        return model
+    def changed(change):
+        """Each has parameters of its own, on the same memory."""
+        aliases = {id(p): torch.nn.Parameter(p.data) for p in bf16.parameters()}
+        return change(copy.deepcopy(bf16, aliases))
 
-    models = {name: converted(options) for name, options in RECIPES.items()}
+    models = {"bf16": bf16}
+    models |= {name: changed(change) for name, change in (RECIPES | EAGER_RECIPES | PEERS).items()}
+    lttune.torch.tune(models["glue"], cache, m=(*BATCHES, PREFILL))
     tokens = torch.randint(1000, (1, 64), device="cuda")
     logits = {name: model(tokens).logits for name, model in models.items()}
     if not torch.equal(logits["fuse"], plain_twin(models["fuse"])(tokens).logits):
         raise SystemExit("the logits differ from plain PyTorch's with the same quantisation")
     # Random weights magnify what rounds differently. Unrelated logits would give 1.4.
     harness.check_close(logits, 0.5)
-    models["bf16"] = bf16
     cases = {f"batch {batch}": (batch, PROMPT, NEW_TOKENS // 4) for batch in BATCHES}
     for label, sizes in (cases | {"prefill": (1, PREFILL, 1)}).items():
         sides = {name: partial(generate_ms, model, *sizes) for name, model in models.items()}
@@ -81,9 +93,8 @@ def eager(size, cache):
 
 
 class Compiled:
-    def __init__(self, side, batch):
-        model = llama("8B")
-        self._model = lttune.torch.convert(model, **RECIPES[side]) if side in RECIPES else model
+    def __init__(self, recipe, batch):
+        self._model = recipe(llama("8B")) if recipe else llama("8B")
         torch.cuda.empty_cache()
         self._sizes = batch, PROMPT, NEW_TOKENS
         self.ms()
@@ -99,9 +110,8 @@ class Compiled:
         return float((found - expected).norm() / expected.norm())
 
 
-def compiled(batch, cache):
-    names = (*RECIPES, "bf16")
-    started = {name: remote.start(Compiled, name, batch, LTTUNE_CACHE=cache) for name in names}
+def compiled(batch):
+    started = {n: remote.start(Compiled, RECIPES.get(n), batch) for n in (*RECIPES, "bf16")}
     with remote.ending(started):
         errors = {name: ask("error") for name, ask in started.items()}
         print("compiled against eager logits:", {name: round(e, 3) for name, e in errors.items()})
@@ -118,7 +128,7 @@ if __name__ == "__main__":
     parts = parser.parse_args().parts or ("eager", "compiled")
     print(harness.machine(), "with transformers", transformers.__version__)
     with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/cache.csv"
+        os.environ["LTTUNE_CACHE"] = path = f"{folder}/cache.csv"
         for size in SIZES if "eager" in parts else ():
             eager(size, path)
             torch.cuda.empty_cache()
@@ -126,4 +136,4 @@ if __name__ == "__main__":
             shapes = harness.model_shapes(ms=BATCHES)
             lttune.tune(shapes, op="gemm_dequant", constant_weights=True, path=path)
             for batch in BATCHES:
-                compiled(batch, path)
+                compiled(batch)

@@ -119,7 +119,12 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
                 given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
                 x, w = given["input"], given["weight"]
                 is_whole = isinstance(w, cls) and w.order == "nk" and w.dim() == 2
-                if is_whole and not isinstance(x, cls) and x.dtype in _X_DTYPES and not needs_gradient(w):
+                if (
+                    is_whole
+                    and not isinstance(x, cls)
+                    and x.dtype in _X_DTYPES
+                    and not needs_gradient(w)
+                ):
                     return linear(x, held(w), epilogue=Epilogue(given.get("bias")))
             return function(*args, **(kwargs or {}))
 

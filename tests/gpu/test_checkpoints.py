@@ -35,7 +35,7 @@ def test_a_saved_layer_has_the_cpus_bits_alone_and_the_same_logits_fused(
 def test_odd_sizes_stay_padded_and_joined_on_the_way_to_the_gpu(torch, models):
     on_cpu = lttune.torch.convert(models.tiny(intermediate_size=91), fuse=True)
     mlp = copy.deepcopy(on_cpu).cuda().model.layers[0].mlp
-    assert mlp.down_proj.weight.stride() == (96, 1)
+    assert mlp.down_proj.weight.qdata.stride() == (96, 1)
     assert "N=182" in str(mlp.up_proj.explain(3))
     x = torch.randn(3, 64)
     assert torch.equal(mlp.up_proj(x.cuda()).cpu(), on_cpu.model.layers[0].mlp.up_proj(x))
@@ -43,7 +43,6 @@ def test_odd_sizes_stay_padded_and_joined_on_the_way_to_the_gpu(torch, models):
     assert torch.equal(mlp(x), mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)))
 
 
-@pytest.mark.filterwarnings("ignore:the model reads")
 @pytest.mark.parametrize(
     "family", ["GPT2LMHeadModel", "MambaForCausalLM", "T5ForConditionalGeneration"]
 )
@@ -51,6 +50,25 @@ def test_a_family_stays_near_its_floats(models, family):
     model = models.tiny(family).cuda()
     expected = models.logits(model)
     assert models.error(models.logits(lttune.torch.convert(model)), expected) < 0.04
+
+
+@pytest.mark.parametrize("how", ["cpu", "accelerate", "diffusers", "diffusers on a stream"])
+def test_offloading_frees_the_gpus_memory(torch, models, how):
+    library = pytest.importorskip(how.split()[0] if how != "cpu" else "torch")
+    model = lttune.torch.convert(models.tiny(intermediate_size=2**15).cuda(), fuse=True)
+    expected, before = models.logits(model), torch.cuda.memory_allocated()
+    if how == "cpu":
+        model.cpu()
+    elif how == "accelerate":
+        library.cpu_offload(model, torch.device("cuda"))
+    else:
+        from diffusers.hooks import apply_group_offloading
+
+        options = {"use_stream": "stream" in how, "record_stream": "stream" in how}
+        apply_group_offloading(model, torch.device("cuda"), offload_type="leaf_level", **options)
+    assert before - torch.cuda.memory_allocated() > 6 * 64 * 2**15
+    model = model.cuda() if how == "cpu" else model
+    assert torch.equal(model(torch.arange(3, 27, device="cuda").view(2, 12)).logits, expected)
 
 
 def test_a_fused_block_runs_in_the_compilers_cuda_graphs(torch, models):
@@ -90,11 +108,9 @@ def test_glue_and_experts_run_and_compile(torch, models, family):
 
 @pytest.mark.parametrize("m", [3, 200])
 def test_an_fp8_layer_agrees_with_the_cpu_before_and_after_tuning(gpu, torch, models, tmp_path, m):
-    from lttune.torch.layers.int8 import Fp8Linear
-
     if gpu.arch != 90:
         pytest.skip("needs scales for each row")
-    layer = Fp8Linear(
+    layer = lttune.torch.Int8Linear(
         torch.randn(256, 512).to(torch.float8_e4m3fn), torch.rand(256), torch.randn(256)
     )
     x = torch.randn(m, 512).bfloat16()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lttune
+from lttune.core.layer import Prologue
 from lttune.core.scheme import Scheme
 from tests.gpu.cases import DTYPES, Padded
 
@@ -54,9 +55,8 @@ def test_every_magnitude_of_float32():
     check(np.ldexp(rows, np.arange(-149, 128)[:, None]).astype(np.float32))
 
 
-SCHEMES = [
-    Scheme(*flags) for flags in itertools.product((False, True), repeat=4) if not all(flags[:2])
-]
+FLAGS = [flags for flags in itertools.product((False, True), repeat=3) if not all(flags[:2])]
+SCHEMES = [Scheme(*flags, rotation) for flags in FLAGS for rotation in (0, 64, 1024)]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -82,10 +82,20 @@ def test_every_scheme_has_the_bits_of_the_cpu(torch, scheme, m, k, dtype):
         : scheme.static * (1 + scheme.asymmetric)
     ]
     options = dict(zip(("x_scale", "x_zero_point"), (t.cuda() for t in static), strict=False))
-    options |= {name: getattr(scheme, name) for name in ("per_tensor", "asymmetric", "rotate")}
-    results = lttune.quantize(x.cuda(), pad=scheme.rotate, **options)
+    options |= {name: getattr(scheme, name) for name in ("per_tensor", "asymmetric")}
+    results = lttune.quantize(x.cuda(), rotate=scheme.rotation, pad=scheme.rotation, **options)
     assert len(results) == 2 + scheme.asymmetric
     assert_same(torch, results, plain.quantize(x, scheme, *static))
+
+
+@pytest.mark.parametrize("rotation", [8, 128, 256, 1024])
+@pytest.mark.parametrize("k", [3, 8, 576, 960, 1024, 2040, 14336, 32768, 33792, 53248 + 72])
+def test_every_block_of_a_rotation_has_the_bits_of_the_cpu(torch, rotation, k):
+    from lttune.torch import plain
+
+    x = torch.randn(3, k, generator=torch.Generator().manual_seed(k))
+    expected = plain.quantize(x, Scheme(rotation=rotation))
+    assert_same(torch, lttune.quantize(x.cuda(), rotate=rotation), expected)
 
 
 def assert_same(torch, results, expected):
@@ -117,15 +127,20 @@ def test_fp8_has_the_bits_of_the_cpu(gpu, torch, options):
     [
         (140, 4096, "bfloat16", Scheme()),
         (5, 1001, "float16", Scheme(asymmetric=True)),
-        (3, 4096, "bfloat16", Scheme(rotate=True)),
-        (4, 20000, "float32", Scheme(rotate=True)),
+        (3, 4096, "bfloat16", Scheme(rotation=64)),
+        (300, 4096, "bfloat16", Scheme(rotation=1024)),
+        (4, 20000, "float32", Scheme(rotation=1024)),
+        (4, 40001, "float16", Scheme(rotation=1024)),
     ],
 )
 def test_a_norm_has_the_bits_of_the_cpu(torch, m, k, dtype, scheme, has_residual):
     from lttune.torch import plain
 
     torch.manual_seed(k)
-    dtype, flags = getattr(torch, dtype), {"asymmetric": scheme.asymmetric, "rotate": scheme.rotate}
+    dtype, flags = (
+        getattr(torch, dtype),
+        {"asymmetric": scheme.asymmetric, "rotate": scheme.rotation},
+    )
     x, wide, weight = (torch.randn(*shape).to(dtype) for shape in ((m, k), (m, k + 2), (k,)))
     x[0], x[1, 7], wide[0] = 0, torch.inf, 0
     flags["residual"] = wide.cuda()[:, 2:] if has_residual else None
@@ -135,7 +150,9 @@ def test_a_norm_has_the_bits_of_the_cpu(torch, m, k, dtype, scheme, has_residual
         x = x + wide[:, 2:]
         assert torch.equal(results[-1].cpu(), x)
     assert_same(
-        torch, results[: 2 + scheme.asymmetric], plain.norm_quantize(x, weight, 1e-5, scheme)
+        torch,
+        results[: 2 + scheme.asymmetric],
+        plain.norm_quantize(x, Prologue(weight, 1e-5), scheme),
     )
 
 

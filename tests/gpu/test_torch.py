@@ -29,29 +29,52 @@ def test_any_leading_dimensions_match_plain_pytorch(torch, model, twin, leading,
         assert torch.equal(model(view), twin(model)(view))
 
 
-@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("rotate", [0, 64, 1024])
 @pytest.mark.parametrize(
     "scheme", ["dynamic", "per_tensor", "asymmetric", "static", "static asymmetric"]
 )
 @pytest.mark.parametrize(("k", "n"), [(256, 96), (9001, 131)])
 def test_a_layer_has_the_same_bits_on_the_cpu(torch, scheme, rotate, k, n):
-    from lttune.torch.linear import int8_linear, padded
-
     torch.manual_seed(0)
-    weight, scale, bias = torch.randint(-128, 128, (n, k)).char(), torch.rand(n), torch.randn(n)
-    is_static, is_asymmetric = "static" in scheme, "asymmetric" in scheme
-    terms = [
-        torch.tensor([0.02]) if is_static else None,
-        torch.tensor([9]).int() if is_static and is_asymmetric else None,
-        weight.sum(1, dtype=torch.int32) if is_asymmetric else None,
-    ]
-    flags, on_gpu = (scheme == "per_tensor", rotate), [t if t is None else t.cuda() for t in terms]
+    terms = torch.randint(-128, 128, (n, k)).char(), torch.rand(n), torch.randn(n)
+    options = {"rotate": rotate, "per_tensor": scheme == "per_tensor"}
+    options |= {"asymmetric": "asymmetric" in scheme}
+    options |= {"input_scale": 0.02} if "static" in scheme else {}
+    options |= {"input_zero_point": 9} if scheme == "static asymmetric" else {}
+    on_cpu, on_gpu = (lttune.torch.Int8Linear(*terms, **options).to(to) for to in ("cpu", "cuda"))
     for m in 1, 2, 5, 70:
         x = torch.randn(m, k).bfloat16()
-        y = int8_linear(
-            x.cuda(), padded(weight.cuda()), scale.cuda(), bias.cuda(), "", *on_gpu, *flags
-        )
-        assert torch.equal(y.cpu(), int8_linear(x, weight, scale, bias, "", *terms, *flags)), m
+        assert torch.equal(on_gpu(x.cuda()).cpu(), on_cpu(x)), m
+
+
+@pytest.mark.parametrize("adds_one", [False, True])
+@pytest.mark.parametrize(("k", "rotation"), [(4096, 1024), (1001, 0), (1152, 1024)])
+def test_a_norm_and_its_floats_have_the_same_bits_on_the_cpu(torch, k, rotation, adds_one):
+    from lttune.core.layer import Prologue
+    from lttune.torch.linear import linear
+    from lttune.torch.weight import held
+
+    torch.manual_seed(0)
+    layer = lttune.torch.convert(torch.nn.Linear(k, 48), rotate=rotation)
+    x, norm_weight = torch.randn(2, 70, k).bfloat16(), torch.randn(k).bfloat16()
+
+    def results(device):
+        around = torch.zeros(4, 70, k, dtype=x.dtype, device=device)  # With guards on each side.
+        prologue = Prologue(norm_weight.to(device), 1e-5, adds_one)
+        y = linear(x.to(device), held(layer.to(device).weight), prologue, normed=around[1:3])
+        return y.cpu(), around.cpu()
+
+    assert all(map(torch.equal, results("cpu"), results("cuda")))
+
+
+def test_gradients_and_autocast(torch, model):
+    x = torch.randn(5, 256, device="cuda", requires_grad=True)
+    with torch.autocast("cuda", torch.bfloat16):
+        y = model[0](x)
+    (found,) = torch.autograd.grad(y.sum(), x)
+    expected = model[0].weight.sum(0).expand_as(x)
+    assert y.dtype == torch.bfloat16
+    assert (found - expected).norm() < 0.01 * expected.norm()
 
 
 def test_tracers_see_the_operator(torch, model):
@@ -116,11 +139,11 @@ graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     y = layer(x)
     layer(x)
-    sums = lttune.gemm(layer.weight, layer.weight)
+    sums = lttune.gemm(w := layer.weight.qdata, w)
 x.normal_()
 graph.replay()
 assert torch.equal(y, plain_twin(layer)(x))
-assert torch.equal(sums.double(), layer.weight.double() @ layer.weight.double().T)
+assert torch.equal(sums.double(), w.double() @ w.double().T)
 """
 
 
@@ -137,7 +160,7 @@ def test_a_llama_has_the_logits_of_plain_pytorch(torch, twin):
     sizes = {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 1000}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=4)
     llama = lttune.torch.convert(transformers.LlamaForCausalLM(config).to("cuda", torch.bfloat16))
-    linears = [name for name, m in llama.named_modules() if isinstance(m, torch.nn.Linear)]
+    linears = [name for name, m in llama.named_modules() if type(m) is torch.nn.Linear]
     assert linears == ["lm_head"]
     tokens = torch.randint(1000, (2, 19), device="cuda")
     assert torch.equal(llama(tokens).logits, twin(llama)(tokens).logits)

@@ -91,7 +91,9 @@ def from_hub(kind, name):
 def logits(model):
     if model.main_input_name == "pixel_values":
         return model(torch.linspace(-9, 9, 2 * 3 * 8 * 8).sin().view(2, 3, 8, 8)).logits
-    tokens = torch.arange(3, 27, device=model.device).view(2, 12)
+    tokens = torch.arange(3, 27, device="cuda" if model.device.type == "cuda" else "cpu").view(
+        2, 12
+    )
     extra = {"decoder_input_ids": tokens[:, :5]} if model.config.is_encoder_decoder else {}
     return model(tokens, **extra).logits
 

@@ -107,7 +107,10 @@ def test_accelerate_offloads_it_in_int8(family, offload_buffers):
 def test_accelerate_offloads_it_to_disk(tmp_path):
     model = convert(tiny().bfloat16(), glue=True)
     expected = logits(model)
-    assert error(logits(accelerate.disk_offload(model, tmp_path, torch.device("cpu"))), expected) < 0.03
+    assert (
+        error(logits(accelerate.disk_offload(model, tmp_path, torch.device("cpu"))), expected)
+        < 0.03
+    )
 
 
 def wan():

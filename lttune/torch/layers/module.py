@@ -12,7 +12,6 @@ from lttune.errors import ArgumentError
 from lttune.torch import migration
 from lttune.torch.weight import Int8Weight, held
 
-
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 

@@ -66,7 +66,8 @@ def test_what_really_fuses(family, calls):
 
     expected, block = logits(converted()), list(BLOCKS[family])
     calls.clear()
-    assert error(logits(model := converted(glue=True)), expected) < 0.01
+    model = converted(glue=True)
+    assert error(logits(model), expected) < 0.01
     assert calls[: len(block)] == block
     calls.clear()
     warm_up(model, [3])

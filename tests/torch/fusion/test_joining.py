@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from lttune.torch.fusion.fused import joined_calls
 from torch import nn
 
 from lttune.torch import Int8Linear, convert, plain
+from lttune.torch.fusion.fused import joined_calls
 from tests.torch.models import FAMILIES, SCHEMES, logits, tiny, transformers, with_scheme
 
 # qkv, o, gate-up and down, in each of two blocks.

@@ -5,7 +5,6 @@ import pickle
 import pytest
 import torch
 
-import lttune
 from lttune.cache.lookup import Cache
 from lttune.torch import convert, tune
 from lttune.torch.layers.experts import Int8Experts

@@ -171,7 +171,7 @@ def test_a_state_dict_of_values_and_scales_loads_even_if_it_was_cast(dtype):
 
 def test_int8_without_its_scales_is_refused():
     layer = layer_of("dynamic")
-    with pytest.raises(lttune.Error, match="cannot load weight: .* has no weight_scale"):
+    with pytest.raises(lttune.Error, match=r"cannot load weight: .* has no weight_scale"):
         layer.load_state_dict({"weight": layer.weight.qdata}, strict=False)
 
 
