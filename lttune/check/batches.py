@@ -12,8 +12,9 @@ from lttune.check.text import MIN_TOKENS
 from lttune.errors import FileError
 
 CONTEXT_TOKENS = 256
-# A batch has as many rows as keep its logits below this count, and at least one.
-_MAX_LOGITS, _MAX_ROWS = 2**25, 2
+# Weights are quantised anew for each batch, so a large one is faster. But its logits may take only
+# this share of the weights' memory, or else this many bytes.
+_LOGITS_SHARE, _LOGITS_BYTES, _MAX_ROWS = 1 / 10, 2**27, 6
 # A masked model reads each row once for each offset, with every sixth token hidden.
 _MASK_STRIDE, _MASK_OFFSETS = 6, (1, 4)
 # More than any tokenizer needs, so that the rest of a long text need not be tokenized.
@@ -29,9 +30,12 @@ class Batch:
         """[rows * length, vocabulary]."""
         return model(input_ids=self.inputs).logits.flatten(0, 1)
 
+    def first(self, rows: int) -> "Batch":
+        return Batch(self.inputs[:rows], self.answers[:rows])
+
     def parts(self) -> tuple[Tensor, ...]:
         """The judged rows of `logits`, so few at a time that copies of them take little memory."""
-        return (self.answers.flatten() >= 0).nonzero()[:, 0].split(32)
+        return tuple((self.answers.flatten() >= 0).nonzero()[:, 0].split(32))
 
 
 def tokenized(subject: Subject, text: str, label: str, most: int) -> Tensor:
@@ -44,7 +48,7 @@ def tokenized(subject: Subject, text: str, label: str, most: int) -> Tensor:
     return torch.tensor(tokens)
 
 
-def batches_of(subject: Subject, tokens: Tensor, device: torch.device) -> list[Batch]:
+def batches_of(subject: Subject, tokens: Tensor, model: Any, device: torch.device) -> list[Batch]:
     config, (before, after) = subject.config.get_text_config(), _frame(subject)
     # RoBERTa's first two positions are not for use.
     positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or math.inf
@@ -65,7 +69,8 @@ def batches_of(subject: Subject, tokens: Tensor, device: torch.device) -> list[B
             f"the tokenizer of {subject.name} gives token {largest}, and the model knows only "
             f"{config.vocab_size}; give the model's own"
         )
-    size = min(max(_MAX_LOGITS // (rows.shape[1] * config.vocab_size), 1), _MAX_ROWS)
+    room_bytes = max(_LOGITS_SHARE * sum(p.nbytes for p in model.parameters()), _LOGITS_BYTES)
+    size = min(max(int(room_bytes / (4 * rows.shape[1] * config.vocab_size)), 1), _MAX_ROWS)
     return list(map(Batch, inputs.to(device).split(size), answers.to(device).split(size)))
 
 

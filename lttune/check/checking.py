@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from lttune.check import accuracy, costs, fp8, speed, stand_ins
-from lttune.check.batches import batches_of, tokenized
+from lttune.check.batches import Batch, batches_of, tokenized
 from lttune.check.findings import FP8_BLOCKS, FP8_ROWS, INT8, Cost, Findings, Timing
 from lttune.check.loading import open_model
 from lttune.check.stand_ins import Format, StandIn
@@ -25,7 +25,7 @@ from lttune.torch.layers.replacing import weights_of
 
 # It takes the name of a stage, and the share of that which is done.
 Progress = Callable[[str, float], None]
-SUGGESTED_LAYERS = 3
+_SUGGESTED_LAYERS, _RANKING_ROWS = 3, 2
 
 
 def check(
@@ -42,7 +42,8 @@ def check(
     gpu = _gpu_name(notes)
     device = torch.device("cuda" if gpu else "cpu")
     tokens = tokenized(subject, text, label, most_tokens)
-    batches, model = batches_of(subject, tokens, device), subject.load()
+    model = subject.load()
+    batches = batches_of(subject, tokens, model, device)
     formats: dict[str, Format] = {
         INT8: partial(convert, rotate=rotate),
         FP8_BLOCKS: partial(fp8.simulated, fp8.BLOCK_SCALES),
@@ -57,13 +58,7 @@ def check(
         with _counting(layers, passes, partial(progress, "Comparing")) as calls:
             found = accuracy.measure(model, layers, batches, formats)
         with _counting(layers, 2, partial(progress, "Ranking layers")):
-            try:
-                ranked = _ranked(costs.estimate(model, layers, batches[0], formats[INT8]))
-            except RuntimeError as error:  # Not every model has a gradient.
-                ranked = []
-                notes.append(
-                    f"The layers are not ranked, as a backward pass fails: {_cause(error)}"
-                )
+            ranked = _ranked(model, layers, batches[0], formats[INT8], notes)
         per_pass = Counter({layer: math.ceil(count / passes) for layer, count in calls.items()})
         timings = _timings(per_pass, rotate, notes, partial(progress, "Timing")) if gpu else []
     return Findings(
@@ -75,10 +70,10 @@ def check(
         rotate=rotate,
         skip=list(skip),
         int8_layers=len(layers),
-        int8_share=_weights(*layers.values()) / _weights(*model.modules()),
+        int8_share=_int8_share(model, layers, notes),
         accuracy=found,
         costs=ranked,
-        suggested_skip=[*skip, *(glob.escape(cost.layer) for cost in ranked[:SUGGESTED_LAYERS])],
+        suggested_skip=[*skip, *(glob.escape(cost.layer) for cost in ranked[:_SUGGESTED_LAYERS])],
         gpu=gpu,
         speed=timings,
         notes=notes,
@@ -129,18 +124,31 @@ def _counting(
         hook.remove()
 
 
-def _ranked(kls: dict[str, float]) -> list[Cost]:
+def _ranked(
+    model: nn.Module, layers: dict[str, StandIn], batch: Batch, int8: Format, notes: list[str]
+) -> list[Cost]:
+    try:
+        kls = costs.estimate(model, layers, batch.first(_RANKING_ROWS), int8)
+    except RuntimeError as error:  # Not every model has a gradient.
+        notes.append(f"The layers are not ranked, as a backward pass fails: {_cause(error)}")
+        return []
     total = sum(kls.values())
     found = (Cost(name, kl / total) for name, kl in kls.items() if kl > 0)
     return sorted(found, key=lambda cost: -cost.share)
 
 
-def _weights(*modules: nn.Module) -> int:
-    layers = {m.stored if isinstance(m, StandIn) else m for m in modules}
-    own = (
-        layer.parameters(recurse=False) for layer in layers if not isinstance(layer, nn.Embedding)
-    )
-    return sum(p.numel() for each in own for p in each if p.dim() > 1)
+def _int8_share(model: nn.Module, layers: dict[str, StandIn], notes: list[str]) -> float:
+    stored = {m.stored if isinstance(m, StandIn) else m for m in model.modules()}
+    sizes = {
+        layer: sum(p.numel() for p in layer.parameters(recurse=False) if p.dim() > 1)
+        for layer in stored
+        if not isinstance(layer, nn.Embedding)
+    }
+    converted = sum(sizes[layer] for layer in {each.stored for each in layers.values()})
+    if sum(sizes[layer] for layer in sizes if not weights_of(layer)) > converted:
+        kind = type(max(sizes, key=lambda layer: 0 if weights_of(layer) else sizes[layer]))
+        notes.append(f"convert cannot replace {kind.__name__}, so it is in float on every side.")
+    return float(converted / sum(sizes.values()))
 
 
 def _timings(

@@ -32,7 +32,7 @@ recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 class StandIn(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
     def __init__(self, stored: nn.Module) -> None:
         super().__init__()
-        vars(self)["stored"] = stored  # It is no child, so that `to` leaves it alone.
+        object.__setattr__(self, "stored", stored)  # No child, so that `to` leaves it alone.
         self.format: Format | None = None
         self.marker = nn.Parameter(torch.zeros(()), requires_grad=False)  # It shows the device.
 

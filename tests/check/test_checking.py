@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,8 +8,9 @@ from click.testing import CliRunner
 
 from lttune.check.batches import batches_of, tokenized
 from lttune.check.checking import check
-from lttune.check.findings import FLOAT, FP8_BLOCKS, FP8_ROWS, INT8
+from lttune.check.findings import FLOAT, FP8_BLOCKS, FP8_ROWS, INT8, Timing
 from lttune.check.loading import open_model
+from lttune.check.screen import screen
 from lttune.check.text import BUILT_IN, MAX_CHARS
 from lttune.cli import main
 from lttune.torch import convert, save
@@ -29,7 +31,9 @@ def model_of(family="LlamaForCausalLM", **changes):
 
 def batches(folder, most=TOKENS):
     subject = open_model(folder)
-    return batches_of(subject, tokenized(subject, BUILT_IN.read_text(), "", most), CPU)
+    return batches_of(
+        subject, tokenized(subject, BUILT_IN.read_text(), "", most), subject.load(), CPU
+    )
 
 
 def run(*arguments, status=0):
@@ -84,7 +88,7 @@ def test_a_masked_model_is_judged_where_words_are_hidden_and_within_its_position
     found = batches(saved(model_of("BertForMaskedLM", max_position_embeddings=40), tmp_path))
     for batch in found:
         assert torch.equal(batch.inputs == VOCABULARY["<mask>"], batch.answers >= 0)
-        assert batch.inputs[:, [0, -1]].tolist() == [[1, 2]] * 2
+        assert batch.inputs[:, [0, -1]].tolist() == [[1, 2]] * 6
         assert batch.inputs.shape[1] <= 40
     words = BUILT_IN.read_text().split()
     assert found[0].answers[0, 2] == VOCABULARY[words[1]]
@@ -107,6 +111,20 @@ def test_the_layer_with_an_outlier_is_named_and_skipping_it_helps(tmp_path):
     assert after.accuracy[INT8].kl < before.accuracy[INT8].kl / 10
     assert after.int8_layers == before.int8_layers - 3
     assert after.suggested_skip[:3] == before.suggested_skip
+
+
+def test_layers_that_convert_cannot_replace_are_named(tmp_path):
+    folder = saved(model_of("Llama4ForCausalLM", num_local_experts=16), tmp_path)
+    found = check(folder, most_tokens=TOKENS)
+    assert "cannot replace Llama4TextExperts" in found.notes[-1]
+
+
+def test_the_screen_has_a_row_of_times_for_each_m(llama):
+    speed = [Timing(1, 3000, 2400, 2000), Timing(2048, 30000, None, 20000)]
+    shown = screen(replace(check(llama, most_tokens=TOKENS), gpu="A GPU", speed=speed))
+    rows = [line.split() for line in shown.splitlines()]
+    assert ["1", "3,000", "2,400", "2,000", "1.50x", "1.20x"] in rows
+    assert ["2048", "30,000", "-", "20,000", "1.50x", "-"] in rows
 
 
 def test_the_screen_and_the_json_say_the_same(llama):
