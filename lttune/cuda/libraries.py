@@ -2,11 +2,14 @@
 
 import ctypes
 import importlib
+import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from lttune.errors import CudaError, SetupError
@@ -63,12 +66,27 @@ def bindings(name: str) -> Any:
         raise SetupError(f"cuda-bindings cannot be imported; {INSTALL_ADVICE}") from error
 
 
+def _spare_cupy_the_home_folder() -> None:
+    """CuPy makes a folder there as it is imported, and a container's home is often read-only."""
+    try:
+        folder = Path("~/.cupy/kernel_cache").expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError):  # The second is raised for a user who has no home.
+        # It then uses no folder, but still needs the name of one that exists.
+        os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.sep)
+
+
 @cache
 def load_cupy() -> Any:
+    if "cupy" not in sys.modules and "CUPY_CACHE_DIR" not in os.environ:
+        _spare_cupy_the_home_folder()
     try:
         return importlib.import_module("cupy")
     except ImportError as error:
         raise SetupError(f"CuPy cannot be imported; {INSTALL_ADVICE}") from error
+    except OSError as error:
+        raise SetupError(f"CuPy cannot be imported: {error}. Check CUPY_CACHE_DIR") from error
 
 
 @contextmanager

@@ -56,10 +56,10 @@ def test_a_failure_is_a_message_on_stderr_and_changes_no_file(run, command, stat
     assert files() == before
 
 
-def without_gpu(*arguments):
+def without_gpu(*arguments, **variables):
     return subprocess.run(
         [sys.executable, "-m", "lttune", *arguments],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | variables,
         capture_output=True,
         text=True,
     )
@@ -80,6 +80,15 @@ def test_doctor_without_a_gpu_still_reports_the_libraries():
     assert result.returncode == 1
     assert all(part in result.stdout for part in ("no GPU", "cuBLASLt", "NVRTC", "CuPy"))
     assert "this machine cannot tune" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("variable", "mark"), [("HOME", "ok"), ("CUPY_CACHE_DIR", "missing")])
+def test_cupy_needs_no_home_unless_told_to_use_one(tmp_path, monkeypatch, variable, mark):
+    monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    (tmp_path / "file").touch()
+    result = without_gpu("doctor", **{variable: str(tmp_path / "file/home")})
+    assert [mark, "CuPy"] in [line.split()[:2] for line in result.stdout.splitlines()]
     assert "Traceback" not in result.stderr
 
 
