@@ -9,8 +9,9 @@ from lttune.cache.lookup import filtered, load
 from lttune.cli.output import note, print_results, printable, rows_option
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import data_folder
-from lttune.cuda.diagnosis import diagnose
+from lttune.cuda.diagnosis import Finding, diagnose
 from lttune.ops import GEMM, NAMES
+from lttune.vllm.diagnosis import diagnose_vllm
 
 _OPS = click.Choice([*NAMES, USER_KERNEL])
 _cache_argument = click.argument("file")
@@ -72,17 +73,20 @@ def include_dir() -> None:
     click.echo(data_folder("cuda_src"))
 
 
+def _shown(finding: Finding) -> bool:
+    mark = click.style("ok     ", fg="green") if finding.ok else click.style("missing", fg="red")
+    click.echo(f"{mark}  {finding.part:8}  {finding.detail}")
+    return finding.ok
+
+
 @click.command()
 def doctor() -> None:
-    """Check the GPU, the driver and the libraries, and say what to install."""
-    healthy = True
-    for finding in diagnose():
-        healthy &= finding.ok
-        mark = (
-            click.style("ok     ", fg="green") if finding.ok else click.style("missing", fg="red")
-        )
-        click.echo(f"{mark}  {finding.part:8}  {finding.detail}")
-    if not healthy:
+    """Check the GPU, the driver, the libraries and vLLM, and say what to install."""
+    parts = [_shown(finding) for finding in diagnose()]
+    can_serve = _shown(diagnose_vllm())
+    if not all(parts):
         raise click.ClickException(
             "this machine cannot tune or verify; the other commands and tune --replay work"
         )
+    if not can_serve:
+        raise click.ClickException("vLLM would run without lttune; everything else works")

@@ -114,4 +114,11 @@ def test_export_repairs_a_spreadsheets_copy_and_warns_of_unchecked_rows(run):
 def test_doctor_lists_every_finding(run, monkeypatch, ok, mark, status):
     findings = [Finding("driver", ok, "one"), Finding("CuPy", True, "two")]
     monkeypatch.setattr(inspect, "diagnose", lambda: findings)
-    assert lines(run("doctor", status)) == [f"{mark} driver one", "ok CuPy two"]
+    monkeypatch.setattr(inspect, "diagnose_vllm", lambda: Finding("vLLM", True, "three"))
+    assert lines(run("doctor", status)) == [f"{mark} driver one", "ok CuPy two", "ok vLLM three"]
+
+
+def test_doctor_fails_where_only_the_plugin_cannot_attach(run, monkeypatch):
+    monkeypatch.setattr(inspect, "diagnose", lambda: [Finding("driver", True, "one")])
+    monkeypatch.setattr(inspect, "diagnose_vllm", lambda: Finding("vLLM", False, "two"))
+    assert "vLLM would run without lttune" in run("doctor", 1).stderr

@@ -1,7 +1,6 @@
 """Selection and weight processing, by real vLLM's own code. The layers run on the CPU."""
 
 import itertools
-import logging
 from importlib.util import find_spec
 
 import pytest
@@ -12,41 +11,12 @@ pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
 WIDTHS, K = [32, 8, 8], 100
 
 
-@pytest.fixture
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
-@pytest.fixture
-def plugin(monkeypatch, caplog):
-    """vLLM as on an H100, with its plug-ins loaded as it loads them."""
-    from vllm import envs, plugins
+@pytest.fixture(autouse=True)
+def second_of_two_ranks(monkeypatch):
     from vllm.model_executor import parameter
-    from vllm.model_executor.kernels import linear
-    from vllm.platforms import PlatformEnum, current_platform
-    from vllm.platforms.interface import DeviceCapability
 
-    for kernels in linear._POSSIBLE_INT8_KERNELS, linear._POSSIBLE_FP8_KERNELS:
-        monkeypatch.setitem(kernels, PlatformEnum.CUDA, list(kernels[PlatformEnum.CUDA]))
-    monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
-    monkeypatch.setattr(current_platform, "_enum", PlatformEnum.CUDA)
     monkeypatch.setattr(parameter, "get_tensor_model_parallel_rank", lambda: 1)
     monkeypatch.setattr(parameter, "get_tensor_model_parallel_world_size", lambda: 2)
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    monkeypatch.delenv("LTTUNE_CACHE", raising=False)
-
-    def load(capability=(9, 0), **variables):
-        found = DeviceCapability(*capability)
-        monkeypatch.setattr(current_platform, "get_device_capability", lambda: found)
-        monkeypatch.setattr(plugins, "plugins_loaded", False)
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        plugins.load_general_plugins()
-
-    return load
 
 
 def layer_of(torch, strategy="channel", is_static=False, is_symmetric=True, k=K):
@@ -59,10 +29,6 @@ def layer_of(torch, strategy="channel", is_static=False, is_symmetric=True, k=K)
     layer.weight.data.random_(-128, 128)
     layer.weight_scale.data.uniform_(0.01, 0.02)
     return scheme, layer
-
-
-def lines(caplog):
-    return [record.getMessage() for record in set(caplog.records) if record.name == "vllm.lttune"]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +53,15 @@ def test_a_model_compiled_without_the_plugin_is_not_reused(plugin):
     before = envs.compile_factors()
     plugin(LTTUNE_CACHE="h100-llama-3.1-8b")
     assert envs.compile_factors().keys() - before.keys() == {"LTTUNE_PLUGIN"}
+
+
+@pytest.mark.parametrize("cache", ["h100-llama-3.1-8b", "only-on-the-workers.csv"])
+def test_ray_hands_our_variables_on(plugin, cache):
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    given = {"LTTUNE_CACHE": cache, "LTTUNE_RECORD": "", "THEIR_OWN": "1"}
+    plugin(**given, VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY="THEIR_")
+    assert get_env_vars_to_copy() >= {*given, "LTTUNE_KERNEL_DIR"}
 
 
 @pytest.mark.parametrize(
@@ -127,27 +102,30 @@ def test_the_ranks_of_a_row_parallel_layer_add_up(torch, plugin):
     assert (total - expected).norm() < 0.01 * expected.norm()
 
 
-def test_layers_that_it_cannot_serve_fall_back_with_one_warning(torch, plugin, caplog):
+def test_layers_that_it_cannot_serve_fall_back_with_one_warning(torch, plugin, said):
     plugin(VLLM_PLUGINS="lttune")
     for _ in range(2):
         scheme, layer = layer_of(torch, is_symmetric=False, k=66000)
         scheme.process_weights_after_loading(layer)
         assert layer.weight.shape == (66000, sum(WIDTHS)), "as CUTLASS holds it"
-    (warning,) = lines(caplog)
+    ((_, warning),) = said()
     assert "the limit is 65793" in warning
 
 
-@pytest.mark.parametrize(("capability", "kernel"), [((9, 0), "Lttune"), ((8, 9), "Cutlass")])
-def test_which_fp8_kernel_vllm_selects(torch, plugin, capability, kernel):
+@pytest.mark.parametrize(
+    ("variables", "is_ours"),
+    [({}, True), ({"capability": (8, 9)}, False), ({"VLLM_BATCH_INVARIANT": "1"}, False)],
+)
+def test_which_fp8_kernel_vllm_selects(torch, plugin, variables, is_ours):
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
     from vllm.model_executor.layers.quantization.utils import quant_utils
 
-    plugin(capability, VLLM_PLUGINS="lttune")
+    plugin(VLLM_PLUGINS="lttune", **variables)
     keys = quant_utils.kFp8DynamicTokenSym, quant_utils.kFp8StaticChannelSym
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
         found = init_fp8_linear_kernel(*keys, torch.bfloat16, torch.bfloat16, (48, 64))
-    assert type(found).__name__.startswith(kernel)
+    assert type(found).__name__.startswith("Lttune") == is_ours
 
 
 @pytest.mark.parametrize(

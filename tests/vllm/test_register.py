@@ -1,6 +1,5 @@
 """What the plug-in does before it meets vLLM. These need none."""
 
-import logging
 import subprocess
 import sys
 
@@ -22,15 +21,16 @@ def test_unless_asked_for_it_imports_nothing(monkeypatch):
     ("variable", "value", "message"),
     [
         ("LTTUNE_CACHE", "mistyped.csv", "mistyped.csv"),
-        ("VLLM_PLUGINS", "another, lttune", "does not know this release"),
+        ("VLLM_PLUGINS", "another, lttune", "cannot attach to this vLLM"),
     ],
 )
-def test_what_it_cannot_serve_is_one_warning(monkeypatch, caplog, variable, value, message):
+def test_what_it_cannot_serve_is_one_loud_error(monkeypatch, said, variable, value, message):
     pytest.importorskip("torch")
     monkeypatch.setenv(variable, value)
     monkeypatch.setitem(sys.modules, "vllm.model_executor.kernels.linear", None)
-    monkeypatch.delitem(sys.modules, "lttune.vllm.kernel", raising=False)
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    monkeypatch.delitem(sys.modules, "lttune.vllm.hooks", raising=False)
     lttune.vllm.register()
-    (warning,) = [r.getMessage() for r in set(caplog.records) if r.name == "vllm.lttune"]
-    assert message in warning
+    ((level, text),) = said()
+    assert level == "ERROR"
+    assert "lttune is OFF" in text
+    assert message in text
