@@ -13,7 +13,7 @@ from lttune.core.layer import Weight
 from lttune.core.resources import FilePath
 from lttune.core.scheme import WIDE_ROTATION, rotation_of
 from lttune.errors import ArgumentError
-from lttune.torch.checkpoints import saving, simulated
+from lttune.torch.checkpoints import adopting, saving
 from lttune.torch.fusion import fused
 from lttune.torch.layers import replacing
 from lttune.torch.layers.module import Int8Module, use_cache
@@ -59,10 +59,11 @@ def convert(
     if replacing.weights_of(model):
         return convert(nn.Sequential(model), cache=cache, rotate=rotate)[0]
     skipped = _skipped(model, [skip] if isinstance(skip, str) else skip)
-    if simulated.is_checkpoint(model):
+    adopting.refuse_misread(model)
+    if adopting.is_checkpoint(model):
         if rotate:
             raise ArgumentError(_TOO_LATE_TO_ROTATE)
-        simulated.adopt(model, skipped)
+        adopting.adopt(model, skipped)
         kept = set(_modules(model))
     else:
         kept = skipped | _within(model, _adapters(model) + ([] if head else _heads(model)))

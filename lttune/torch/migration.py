@@ -21,12 +21,12 @@ def _weight(
     stored: dict[str, Tensor], name: str, dtype: Any, per_tensor: bool, asymmetric: bool
 ) -> Any:
     mark, static = stored.get("rotation_block"), [stored.get(term) for term in _INPUT_TERMS]
-    rotation = 0 if mark is None else 64
+    rotation = 0 if mark is None else 64 if mark.is_meta else int(mark)
     given = Weight(stored[name], stored[f"{name}_scale"], None, *static, per_tensor, rotation)
     return Int8Weight.of(given, dtype, asymmetric and static[0] is None)
 
 
-def _exact_bias(bias: Tensor, dtype: torch.dtype) -> Tensor:
+def exact_bias(bias: Tensor, dtype: torch.dtype) -> Tensor:
     """A bias was float32. It stays so where the model's dtype would round it."""
     return (
         bias.to(dtype) if bias.is_meta or torch.equal(bias.to(dtype).to(bias.dtype), bias) else bias
@@ -54,7 +54,7 @@ def upgrade_state(layer: nn.Module, name: str, state: dict[str, Any], prefix: st
         for term in "rotation_block", *_INPUT_TERMS:
             state.pop(prefix + term, None)
     if "bias" in stored and layer._parameters.get("bias") is not None:
-        state[f"{prefix}bias"] = bias = _exact_bias(stored["bias"], layer.bias.dtype)
+        state[f"{prefix}bias"] = bias = exact_bias(stored["bias"], layer.bias.dtype)
         layer.bias.data = layer.bias.data.to(bias.dtype)
 
 
@@ -75,7 +75,7 @@ def upgrade_layer(layer: nn.Module) -> None:
         weight = _weight(stored, name, dtype, *flags)
         setattr(layer, name, weight.T if transposed else weight)
     if "weight" in names:
-        bias = nn.Parameter(_exact_bias(stored["bias"], dtype), False) if "bias" in stored else None
+        bias = nn.Parameter(exact_bias(stored["bias"], dtype), False) if "bias" in stored else None
         layer.register_parameter("bias", bias)
 
 

@@ -39,6 +39,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     rotation: int
     order: str  # "nk" if it shows all of qdata, "kn" if that transposed, and empty for other views.
     share: Any  # Its place in a matrix that holds its siblings too.
+    _floats: Tensor | None = None
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         """accelerate makes a parameter by calling the type of the one that it replaces."""
@@ -211,7 +212,13 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         return self.dequantize().tolist()
 
     def storage(self) -> Any:
-        raise ArgumentError("an int8 weight has no floats in memory; call contiguous() for a copy")
+        """A copy of its floats as they first were. Libraries that save a state_dict compare such
+        addresses to find tied tensors, by when they have changed the folder: too late to refuse."""
+        self._floats = self.contiguous().cpu() if self._floats is None else self._floats
+        return self._floats.untyped_storage()
+
+    def data_ptr(self) -> Any:
+        return super().data_ptr() if self._floats is None else self._floats.data_ptr()
 
     def __repr__(self, **_: Any) -> str:
         return (

@@ -1,130 +1,106 @@
 """`lttune.torch.save`: a converted model as a compressed-tensors checkpoint."""
 
+import copy
 import re
-import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lttune.core.resources import FilePath
+from lttune.core import checkpoint, folders
+from lttune.core.resources import FilePath, user_path
 from lttune.core.scheme import Scheme
-from lttune.errors import ArgumentError, file_errors
+from lttune.errors import ArgumentError, Error, FileError
 from lttune.torch import terms
-from lttune.torch.checkpoints import description, simulated
-from lttune.torch.layers.experts import STACKS, Int8Experts
+from lttune.torch.checkpoints import adopting
+from lttune.torch.layers.experts import Int8Experts
 from lttune.torch.layers.module import Int8Module, layers_of
 from lttune.torch.weight import Int8Weight, held
 
-_STACKED_SCALES = tuple(f".{name}_scale" for name in STACKS)
-
 
 def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -> None:
-    """Write a converted transformers model in the format that `load`, transformers and vLLM read.
+    """Write a converted transformers model, in the place of any that the folder holds.
 
-    Other arguments, such as `max_shard_size`, go to transformers' `save_pretrained`. The format
-    cannot describe `rotate`, GPT-2's Conv1D or Llama 4's experts: only `load` opens those.
+    The folder then has all of the new model or, whatever goes wrong, still all of the old one.
+    Other arguments, such as `max_shard_size`, go to transformers' `save_pretrained`. transformers
+    and vLLM read what was converted with `rotate=False`, and only `load` reads rotated weights.
     """
-    if not _is_pretrained(model):
+    path, arguments = user_path(folder), save_pretrained_arguments
+    if arguments.get("push_to_hub"):
+        arguments.setdefault("repo_id", path.absolute().name)
+    try:
+        state = arguments.pop("state_dict", None) or model.state_dict()
+        _check_model(model, state)
+        checkpoint.check_folder(path, arguments.get("variant"))
+        in_files, fields = _in_format(model, state, arguments.pop("save_original_format", True))
+        twin = copy.copy(model)  # Float models may share the config.
+        twin.config = copy.deepcopy(model.config)
+        vars(twin.config).update(fields)
+        arguments |= {"state_dict": in_files, "save_original_format": False}
+        with folders.replacing(path, checkpoint.WEIGHT_FILES, "config.json") as new:
+            type(model).save_pretrained(twin, new, **arguments)
+    except Error:
+        raise
+    except Exception as error:  # A full disk alone gives errors of several kinds.
+        raise FileError(f"cannot write {folder}: {error}") from error
+
+
+def _check_model(model: nn.Module, state: dict[str, Tensor]) -> None:
+    has_adapters = any(hasattr(type(module), "adapter_layer_names") for module in model.modules())
+    if has_adapters or getattr(model, "_hf_peft_config_loaded", False):
+        raise ArgumentError(
+            "a checkpoint holds no adapters; merge them with peft's merge_and_unload, or save "
+            "the model before they are added, and them with save_pretrained"
+        )
+    if model not in adopting.pretrained_parts(model):
         raise ArgumentError("save takes a transformers model; else use torch.save on a state_dict")
-    layers = layers_of(model)
-    if simulated.is_checkpoint(model):
+    layers_of(model)  # Raises if it has none.
+    if adopting.is_checkpoint(model):
         raise ArgumentError("some layers are still compressed-tensors'; convert without skip")
-    state = _in_format(save_pretrained_arguments.pop("state_dict", None) or model.state_dict())
-    is_renamed = save_pretrained_arguments.get("save_original_format", True)
-    state = _with_scales_unstacked(model, state) if is_renamed else state
-    described = _described(model, layers, _as_in_files(model, state) if is_renamed else state)
-    fields = _untied_head(model, layers) | {"quantization_config": described}
-    with file_errors("write", folder), _configured(model.config, fields):
-        Path(folder).mkdir(parents=True, exist_ok=True)  # transformers only logs a failure.
-        type(model).save_pretrained(model, folder, state_dict=state, **save_pretrained_arguments)
+    with torch.device("meta"):
+        built = type(model)(copy.deepcopy(model.config)).state_dict()
+    for key, tensor in state.items():
+        if tensor.is_meta:
+            raise ArgumentError(f"{key} is not in memory; save the model before it is offloaded")
+        if key not in built or built[key].shape != tensor.shape:
+            raise ArgumentError(f"the config describes no such {key}; use torch.save on the model")
 
 
-def _is_pretrained(module: nn.Module) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+def _in_format(model: nn.Module, state: dict[str, Tensor], is_original: bool) -> tuple[Any, Any]:
+    """The tensors of the files, and the fields that config.json gets."""
+    from lttune.torch.checkpoints import layout
 
-
-def _in_format(given: dict[str, Tensor]) -> dict[str, Tensor]:
-    state = dict(given)
-    for key, weight in given.items():
-        if isinstance(weight, Int8Weight):
-            state[key], layer = weight.qdata.contiguous(), key.rpartition(".")[0]
-            # A channel of zeros has the scale 0, by which other readers would divide.
-            state[f"{key}_scale"] = weight.scale.where(weight.scale != 0, 1)[..., None]
-            if weight.input_scale is not None:
-                state[f"{layer}.input_scale"] = weight.input_scale.clone()
-            if weight.input_zero_point is not None:
-                state[f"{layer}.input_zero_point"] = weight.input_zero_point.to(torch.int8)
-            if weight.rotation:
-                state[f"{layer}.rotation_block"] = torch.tensor([weight.rotation]).int()
-    return state
-
-
-def _with_scales_unstacked(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers writes each expert's weights apart. Under their names, so it does the scales."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    state = dict(state)
-    stacked = [key for key in state if key.endswith(_STACKED_SCALES)]
-    apart = revert_weight_conversion(
-        model, {key.removesuffix("_scale"): state.pop(key) for key in stacked}
-    )
-    # Some releases squeeze each expert's column.
-    columns = {key: scale[:, None] if scale.dim() == 1 else scale for key, scale in apart.items()}
-    return state | {f"{key}_scale": column.clone() for key, column in columns.items()}
-
-
-def _untied_head(model: nn.Module, layers: dict[str, Int8Module]) -> dict[str, Any]:
-    """A reader would put the float embedding in the place of an int8 layer that was tied to it."""
+    weights = {key: weight for key, weight in state.items() if isinstance(weight, Int8Weight)}
+    in_files, is_as_asked = layout.in_files(model, state, weights, is_original)
+    # A reader would put the float embedding in the place of an int8 layer that was tied to it.
     ties = model.all_tied_weights_keys
-    broken = [key for tie in ties.items() for key in tie if key.rpartition(".")[0] in layers]
-    if broken and (len(ties) > 1 or not getattr(model.config, "tie_word_embeddings", False)):
-        raise ArgumentError(f"cannot save {broken[0]}, which is tied; leave its layer unconverted")
-    return {"tie_word_embeddings": False} if broken else {}
-
-
-def _described(
-    model: nn.Module, layers: dict[str, Int8Module], in_files: dict[str, Tensor]
-) -> dict[str, Any]:
-    names: dict[Scheme, list[str]] = {}
-    for name, layer in layers.items():
-        target = rf"re:{re.escape(name)}\.\d+\." if isinstance(layer, Int8Experts) else name
-        names.setdefault(held(next(iter(layer.int8_weights().values()))).scheme, []).append(target)
-    has_conv1d = any(getattr(layer, "ORDER", "") == "kn" for layer in layers.values())
-    if len(names) == 1:
-        # vLLM's head is no Linear, so it must be named.
-        head = [name for name, layer in layers.items() if layer is model.get_output_embeddings()]
-        names = {scheme: ["Linear", *["Conv1D"] * has_conv1d, *head] for scheme in names}
-    # In a compressed-tensors checkpoint, transformers looks for these experts as separate layers,
-    # and makes do with random ones.
-    has_llama4 = any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
-    # Others would take int8 experts that are still stacked for floats.
-    has_stacks = any(key.endswith(_STACKED_SCALES) for key in in_files)
-    ours_only = has_conv1d or has_llama4 or has_stacks
-    return description.written(names, _ignored(model, in_files), ours_only)
-
-
-def _as_in_files(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers renames, splits or joins some models' weights as it writes them."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    in_files: dict[str, Tensor] = revert_weight_conversion(
-        model, {key: tensor.to("meta") for key, tensor in state.items()}
+    is_untied = any(key in weights for tie in ties.items() for key in tie)
+    fields = {"tie_word_embeddings": False} if is_untied and len(ties) == 1 else {}
+    has_conv1d = any(weight.order == "kn" for weight in weights.values())
+    ours_only = (
+        has_conv1d
+        or not is_as_asked
+        or (is_untied and not fields)
+        # Others would take int8 experts that are still stacked for floats.
+        or any(t.dim() > 2 and f"{key}_scale" in in_files for key, t in in_files.items())
+        # transformers would look for these experts as separate layers, and make up random ones.
+        or any(type(module).__name__ == "Llama4TextExperts" for module in model.modules())
     )
-    for key, tensor in in_files.items():
-        scale = in_files.get(f"{key}_scale")
-        if (
-            tensor.dtype in (torch.int8, torch.float8_e4m3fn)
-            and tensor.dim() > 1
-            and (scale is None or len(scale) != len(tensor))
-        ):
-            raise ArgumentError(f"transformers would write {key} without its scales; skip it")
-    return in_files
+    layers = _targets(model, weights, has_conv1d), _ignored(model, in_files)
+    described = checkpoint.written(*layers, ours_only, is_original and is_as_asked)
+    return in_files, fields | {"quantization_config": described}
+
+
+def _targets(model: nn.Module, weights: dict[str, Any], has_conv1d: bool) -> dict[Scheme, Any]:
+    targets: dict[Scheme, list[str]] = {}
+    head = []  # vLLM's is no Linear, so it must be named.
+    for name, scheme in {(k.rpartition(".")[0], held(w).scheme): 0 for k, w in weights.items()}:
+        is_stack = isinstance(layer := model.get_submodule(name), Int8Experts)
+        targets.setdefault(scheme, []).append(rf"re:{re.escape(name)}\.\d+\." if is_stack else name)
+        head += [name] * (layer is model.get_output_embeddings())
+    all_layers = ["Linear", *["Conv1D"] * has_conv1d, *head]
+    return dict.fromkeys(targets, all_layers) if len(targets) == 1 else targets
 
 
 def _ignored(model: nn.Module, in_files: dict[str, Tensor]) -> list[str]:
@@ -141,11 +117,8 @@ def _ignored(model: nn.Module, in_files: dict[str, Tensor]) -> list[str]:
         if isinstance(module, nn.Embedding):
             embeddings.add(name)
         elif 3 in ranks and "expert" in name:
-            which = (
-                re.escape(name)
-                if has_int8_experts
-                else rf".*\.{re.escape(name.rpartition('.')[2])}"
-            )
+            last = re.escape(name.rpartition(".")[2])
+            which = re.escape(name) if has_int8_experts else rf".*\.{last}"
             ignored.add(rf"re:{which}\.\d+\.")
         elif ranks & {2, 3}:
             ignored.add(name)
@@ -158,19 +131,6 @@ def _ignored(model: nn.Module, in_files: dict[str, Tensor]) -> list[str]:
     return sorted(ignored - {""})
 
 
-@contextmanager
-def _configured(config: Any, fields: dict[str, Any]) -> Iterator[None]:
-    """Only while saving, since float models may share the config."""
-    before = {name: vars(config)[name] for name in fields if name in vars(config)}
-    vars(config).update(fields)
-    try:
-        yield
-    finally:
-        for name in fields:
-            del vars(config)[name]
-        vars(config).update(before)
-
-
 class _SavePretrained:
     """A converted model's `save_pretrained`. A strong reference would make a cycle, and `del model`
     would no longer free the GPU's memory."""
@@ -179,14 +139,16 @@ class _SavePretrained:
         self._model = weakref.ref(model)
 
     def __call__(self, save_directory: FilePath, **arguments: Any) -> None:
-        save(self._model(), save_directory, **arguments)
+        model: Any = self._model()
+        is_int8 = any(isinstance(module, Int8Module) for module in model.modules())
+        is_ours = is_int8 and not getattr(model, "_hf_peft_config_loaded", False)
+        (save if is_ours else type(model).save_pretrained)(model, save_directory, **arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _SavePretrained, (self._model(),)
 
 
 def redirect_save_pretrained(model: nn.Module) -> None:
-    """transformers' own would write int8 weights that `from_pretrained` takes for floats."""
-    for module in filter(_is_pretrained, model.modules()):
-        if any(isinstance(layer, Int8Module) for layer in module.modules()):
-            module.save_pretrained = _SavePretrained(module)
+    """Its parts keep their own, which write floats, as whoever holds them will read floats."""
+    if model in adopting.pretrained_parts(model):
+        model.save_pretrained = _SavePretrained(model)

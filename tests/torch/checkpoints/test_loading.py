@@ -1,16 +1,23 @@
+import re
 import sys
 
 import pytest
 import torch
-from lttune.torch.fusion.owning import joins
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lttune
-from lttune.torch import convert, load
-from tests.torch.checkpoints.published import ACTIVATIONS, edit, publish
-from tests.torch.models import error, int8_names, logits, tiny, transformers
+from lttune.torch import convert, load, save
+from tests.torch.checkpoints.published import (
+    ACTIVATIONS,
+    assert_same_state,
+    changed_tensors,
+    edit,
+    publish,
+    quantize_files,
+    w8a8,
+)
+from tests.torch.models import LLAMA, error, int8_names, logits, tiny, transformers
 
-safetensors = pytest.importorskip("safetensors.torch")
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 GROUP = "quantization_config.config_groups.group_0"
 
@@ -35,7 +42,7 @@ def test_convert_gives_the_same_layers_as_load(tmp_path, scheme, has_run):
     if has_run:
         logits(model)
     convert(model)
-    torch.testing.assert_close(model.state_dict(), load(tmp_path).state_dict(), rtol=0, atol=0)
+    assert_same_state(model, load(tmp_path))
     assert torch.equal(logits(model.float()), logits(load(tmp_path, dtype=torch.float32)))
 
 
@@ -43,8 +50,7 @@ def test_one_layer_of_a_checkpoint_converts_alone(tmp_path):
     stored = from_pretrained(publish(tmp_path)).model.layers[0].mlp.up_proj
     with pytest.raises(lttune.Error, match="call convert"):
         lttune.torch.Int8Linear.from_linear(stored)
-    expected = load(tmp_path).model.layers[0].mlp.up_proj.state_dict()
-    torch.testing.assert_close(convert(stored).state_dict(), expected, rtol=0, atol=0)
+    assert_same_state(convert(stored), load(tmp_path).model.layers[0].mlp.up_proj)
 
 
 def test_a_skipped_layer_goes_on_being_simulated(tmp_path):
@@ -76,7 +82,7 @@ def test_shards_load_with_no_float_copy_and_without_the_library(tmp_path, monkey
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, _, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and result.shape == (88, 64) and not result.is_meta:
+            if type(result) is torch.Tensor and result.shape == (88, 64) and not result.is_meta:
                 seen.add(result.dtype)
             return result
 
@@ -93,33 +99,190 @@ def test_arguments_reach_the_layers_the_config_and_from_pretrained(tmp_path):
     assert (model.dtype, model.config._attn_implementation) == (torch.float16, "eager")
     assert not model.config.use_cache
     assert model.model.layers[0].mlp.up_proj.cache.endswith("c.csv")
-    assert len(joins(model)) == 4
+    assert model.model.layers[0].mlp.up_proj.weight.share
     assert model.generate(torch.tensor([[5]]), max_new_tokens=2).shape == (1, 3)
 
 
 def test_an_early_writers_file_loads(tmp_path):
     """Those had scalar scales, zero points of 0 for symmetric schemes, and another status."""
     expected = logits(load(publish(tmp_path, "static", {"strategy": "tensor"})))
-    tensors = safetensors.load((tmp_path / "model.safetensors").read_bytes())
-    for key in [key for key in tensors if key.endswith("_scale")]:
-        tensors[key] = tensors[key].squeeze()
-        tensors[key.replace("_scale", "_zero_point")] = torch.zeros(1, dtype=torch.int8)
-    safetensors.save_file(tensors, tmp_path / "model.safetensors")
+    with changed_tensors(tmp_path) as tensors:
+        for key in [key for key in tensors if key.endswith("_scale")]:
+            tensors[key] = tensors[key].squeeze()
+            tensors[key.replace("_scale", "_zero_point")] = torch.zeros(1, dtype=torch.int8)
     edit(tmp_path, "quantization_config.quantization_status", "frozen")
     assert torch.equal(logits(load(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("kind", ["int", "float"])
+def test_floats_beside_scales_are_quantised_with_those(tmp_path, kind):
+    expected = load(publish(tmp_path / "compressed", kind=kind))
+    assert_same_state(load(publish(tmp_path / "frozen", kind=kind, is_compressed=False)), expected)
+    logits(simulated := from_pretrained(tmp_path / "compressed"))  # That decompresses it.
+    simulated.save_pretrained(tmp_path / "decompressed")
+    assert_same_state(load(tmp_path / "decompressed"), expected)
+
+
+def test_values_that_were_cast_to_floats_keep_their_meaning(tmp_path):
+    expected = load(publish(tmp_path))
+    with changed_tensors(tmp_path) as tensors:
+        tensors |= {key: tensor.float() for key, tensor in tensors.items()}
+    assert_same_state(load(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("quantization_config.ignore", []),
+        ("quantization_config.ignore", ["re:.*mlp"]),
+        (f"{GROUP}.targets", ["re:.*attn"]),
+        ("quantization_config.quantization_status", "decompressed"),
+    ],
+)
+def test_the_files_say_which_layers_are_int8(tmp_path, path, value):
+    expected = load(publish(tmp_path))
+    edit(tmp_path, path, value)
+    assert_same_state(load(tmp_path), expected)
+
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({f"{UP}.weight_scale": None}, "up_proj.weight is torch.int8, but the files lack"),
+        ({f"{UP}.weight": None}, "lack model.layers.0.mlp.up_proj.weight"),
+        ({"model.norm.weight": None}, "lack model.norm.weight"),
+        ({f"{UP}.weight_scale": torch.ones(88, 2)}, r"scales \[88, 2\] do not fit"),
+        ({f"{UP}.weight_scale": torch.ones(1, 64)}, r"scales \[1, 64\] do not fit"),
+        ({f"{UP}.weight_zero_point": torch.ones(88, 1)}, "symmetric weights"),
+        ({f"{UP}.weight": torch.ones(88, 64).to(torch.float8_e4m3fn)}, "config says torch.int8"),
+        ({f"{UP}.weight": torch.full((88, 64), 9.5)}, "floats that do not fit its scales"),
+        ({f"{UP}.rotation_block": torch.tensor([64])}, "its rotation_block is 64"),
+        ({"model.embed_tokens.weight_scale": torch.ones(99, 1)}, "a quantised Embedding"),
+    ],
+)
+def test_files_that_make_no_model_are_refused(tmp_path, changes, message):
+    with changed_tensors(publish(tmp_path)) as tensors:
+        for key, tensor in changes.items():
+            tensors.pop(key) if tensor is None else tensors.update({key: tensor})
+    with pytest.raises(lttune.Error, match=message):
+        load(tmp_path)
+
+
+def qwen_vl():
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=LLAMA | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": 2},
+        vision_config=vision | {"out_hidden_size": 64, "fullatt_block_indexes": [0]},
+    )
+    return transformers.Qwen2_5_VLForConditionalGeneration(config), ["re:visual.*", "lm_head"]
+
+
+def gemma3():
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14, "vision_use_head": False}
+    config = transformers.Gemma3Config(
+        text_config=LLAMA | {"head_dim": 16}, vision_config=vision, mm_tokens_per_image=4
+    )
+    ignore = ["re:model.vision_tower.vision_model.*", "lm_head"]
+    return transformers.Gemma3ForConditionalGeneration(config), ignore
+
+
+@pytest.mark.parametrize("make", [qwen_vl, gemma3, lambda: (tiny(tie_word_embeddings=True), [])])
+def test_float_layers_need_not_be_ignored_under_todays_names(tmp_path, make):
+    model, ignore = make()
+    is_chosen = re.compile(r"(?!.*vis).*_proj\.").match
+    quantize_files(model.eval(), tmp_path, is_chosen, quantization_config=w8a8(ignore))
+    loaded = load(tmp_path, dtype=torch.float16)
+    assert len(int8_names(loaded)) == 14
+    assert {parameter.dtype for parameter in loaded.parameters() if parameter.dim() > 1} == {
+        torch.float16
+    }
+    assert error(logits(load(tmp_path)), logits(model)) < 0.05
+
+
+def test_only_a_float_model_gets_the_advice_to_convert_it(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    with pytest.raises(lttune.Error, match=r"not quantised.*call convert"):
+        load(tmp_path)
+    quantize_files(tiny(), tmp_path, lambda key: "_proj" in key, torch.float8_e4m3fn)
+    with pytest.raises(lttune.Error, match="ModelOpt"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields"),
+    [
+        (torch.float8_e4m3fn, {}),
+        (torch.int8, {}),
+        (torch.int8, {"compression_config": w8a8(["lm_head"])}),
+        (torch.float8_e4m3fn, {"quantization_config": {"quant_method": "unheard of"}}),
+        (torch.int8, {"quantization_config": w8a8(["re:.*mlp", "lm_head"])}),
+        (torch.int8, {"quantization_config": w8a8([])}),
+    ],
+)
+def test_convert_refuses_a_model_that_transformers_misread(tmp_path, dtype, fields):
+    model = from_pretrained(
+        quantize_files(tiny(), tmp_path, lambda k: "_proj" in k, dtype, **fields)
+    )
+    with pytest.raises(lttune.Error, match=r"lttune\.torch\.load"):
+        convert(model)
+    assert not int8_names(model)
+
+
+def test_a_loaded_model_takes_an_adapter_and_trains_it(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(tiny("Qwen2ForCausalLM"), config).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    base = load(publish(tmp_path / "base"), fuse=True)
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
+    assert error(logits(model), logits(tuned)) < 0.05
+    gradients = []
+    for each in model, tuned:
+        with torch.enable_grad():
+            logits(each).square().sum().backward()
+        gradients.append(each.model.model.layers[0].self_attn.q_proj.lora_A.default.weight.grad)
+    assert error(*gradients) < 0.1
+
+    tuned.save_pretrained(tmp_path / "base")  # transformers adds one that it finds in the folder.
+    assert error(logits(load(tmp_path / "base")), logits(tuned)) < 0.05
+
+
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_a_device_map_offloads_int8_layers(tmp_path, is_automatic):
+    pytest.importorskip("accelerate")
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
+    where = {"device_map": "auto", "max_memory": {"cpu": "110kB"}}
+    where = where if is_automatic else {"device_map": places}
+    for index, other in enumerate([tiny(), tiny(initializer_range=0.05)]):  # One folder for both.
+        save(expected := convert(other), tmp_path / str(index))
+        model = load(tmp_path / str(index), offload_folder=tmp_path / "offload", **where)
+        assert model.model.layers[1].mlp.up_proj.weight.is_meta
+        assert error(logits(model), logits(expected)) < 0.03
+    with pytest.raises(lttune.Error, match="before it is offloaded"):
+        save(model, tmp_path / "again")
+    with pytest.raises(lttune.Error, match="give an offload_folder"):
+        load(tmp_path / "0", **where)
 
 
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("quantization_config", None, "not quantised"),
+        ("quantization_config", None, "has scales, but config.json has no quantization_config"),
         ("quantization_config.quant_method", "gptq", "quant_method='gptq'"),
         ("quantization_config.kv_cache_scheme", {"num_bits": 8}, "kv_cache_scheme"),
-        ("quantization_config.transform_config", {"config_groups": {}}, "transform_config"),
         ("quantization_config.sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24"),
-        ("quantization_config.ignore", [], r"lack lm_head\.weight_scale"),
-        ("quantization_config.ignore", ["re:("], "not a regular expression"),
-        (f"{GROUP}.targets", ["re:.*attn"], "scale of no linear layer"),
+        (f"{GROUP}.targets", ["re:("], "not a regular expression"),
+        (f"{GROUP}.targets", "Linear", "must list layers"),
+        (f"{GROUP}.weights.rotation_block", 64, "its rotation_block is 0"),
+        (f"{GROUP}.input_activations", {"strategy": "tensor"}, "lack its input_scale"),
         (f"{GROUP}.targets", None, "must list its targets"),
         (f"{GROUP}.format", "pack-quantized", "format='pack-quantized'"),
         (f"{GROUP}.input_activations", None, "W8A16"),
