@@ -159,8 +159,8 @@ class Description(NamedTuple):
         _require("sparsity", config.get("sparsity_config") or {}, format=("dense",))
         if "quantization_config" in config:  # Early writers nested it.
             return cls.read(config["quantization_config"])
-        targets, groups = {}, (config.get("config_groups") or {}).values()
-        for group in groups:
+        targets: dict[str, Scheme] = {}
+        for group in (groups := (config.get("config_groups") or {}).values()):
             scheme = scheme_of(group)
             stored = {"format": group.get("format") or config.get("format", "dense")}
             _require("a checkpoint", stored, format=(*_FORMATS, "naive-quantized", "dense"))

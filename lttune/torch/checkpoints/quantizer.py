@@ -75,11 +75,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
         self._named = lying.layers([*files, *(f"{n}.weight" for n in described.names)])
         self._transforms = transforms.by_layer(model, described.transforms, self._named, files)
-        scaled = {key for key in scaled if lying.has(key)}
+        scaled = {key for key in scaled if lying.has(key) and files[key].numel()}
         weights = lying.to_model({key: files[key].to("meta") for key in scaled})
         given = {key: (files[key].shape, *map(files.get, term_keys(key, files))) for key in scaled}
         found = lying.to_model({key: layout.terms_of(key, *given[key]) for key in scaled})
-        self._layers: dict[str, dict[str, tuple[torch.dtype, Tensor]]] = defaultdict(dict)
+        self._layers: dict[str, dict[str, tuple[Tensor, Tensor]]] = defaultdict(dict)
         present = {lying.place(key)[0] for key in files} | weights.keys()
         for key, source in list(model.all_tied_weights_keys.items()):
             if key not in present and source in weights:
@@ -88,7 +88,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 del model.all_tied_weights_keys[key]
         for key, weight in weights.items():
             layer, name = key.rsplit(".", 1)
-            self._layers[layer][name] = weight.dtype, found[key]
+            self._layers[layer][name] = weight, found[key]
         for layer, held in self._layers.items():
             _expect(layer, model.get_submodule(layer), held, described)
 
@@ -105,7 +105,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _stored(self, model: nn.Module, name: str) -> adopting.Stored:
         layer, held = model.get_submodule(name), self._layers[name].items()
         with about(name):
-            weights = {k: layout.weight_of(getattr(layer, k).to(to), t) for k, (to, t) in held}
+            weights = {k: layout.weight_of(getattr(layer, k).to(w.dtype), t) for k, (w, t) in held}
             return self._described.scheme_for(self._named[name]), weights
 
     def offload(self, model: nn.Module, folder: Any, with_buffers: bool) -> None:
@@ -136,7 +136,9 @@ def _expect(name: str, layer: nn.Module, held: dict[str, Any], described: Descri
         raise FileError(
             f"{name} has scales, but lttune cannot run a quantised {type(layer).__name__}"
         )
-    expected = {key: (shape, held[key][0]) for key, shape in shapes.items()}
+    expected = {key: (w.shape, w.dtype) for key, (w, _) in held.items()}
+    if any(shapes[key] != shape for key, (shape, _) in expected.items()):
+        raise FileError(f"{name} has another shape in the files than in the config")
     if getattr(layer, "bias", None) is not None:
         expected["bias"] = layer.bias.shape, torch.float32
     for key, (shape, dtype) in expected.items():

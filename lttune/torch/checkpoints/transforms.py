@@ -27,9 +27,9 @@ def by_layer(
         # The layers of one size share their tensors, which only one of them may store.
         parts = ((*key.split(".")[-2:], tensor) for key, tensor in files.items() if use.name in key)
         stored = {(part, len(tensor)): tensor for owner, part, tensor in parts if owner == use.name}
-        for name, layer in model.named_modules():
-            if not use.runs_with(layers[name]):
-                continue
+        if not (meant := [(n, m) for n, m in model.named_modules() if use.runs_with(layers[n])]):
+            raise FileError(f"the transform {use.name} finds no layer among {use.targets}")
+        for name, layer in meant:
             if not isinstance(layer, nn.Linear):
                 raise FileError(f"lttune runs the transform {use.name} on a Linear, not on {name}")
             if any(other.of_input == use.of_input for other, _ in found[name]):

@@ -20,10 +20,12 @@ CLASSES = {
     for task in _MAPPINGS[::-1]
     for model_type, name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items()
 }
+_DEPTH = r"\w*(num_hidden_layers|num_layers|n_layers?|coder_layers)|depth"
 _SIZES = {
     r"(\w+_)?(hidden_size|embed_dim|d_model|n_embd|hidden_dim|emb_dim)|dim|embedding_size": 64,
     r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|_ff|mlp_dim|d_inner|dff)\w*": 48,
-    r"\w*(num_hidden_layers|num_layers|n_layers?|coder_layers)|depth": 4,
+    _DEPTH: 4,
+    r"mamba_d_head": 32,
     r"\w*(attention_heads|num_heads|n_heads?|key_value_heads|kv_heads)": 4,
     r"(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
     r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
@@ -34,29 +36,34 @@ _SIZES = {
 }
 
 
-def _shrink(config):
+def _shrink(config, sizes):
     fields = vars(config)
     depth = getattr(config, "num_hidden_layers", None)
     for name, value in list(fields.items()):
-        size = next((n for pattern, n in _SIZES.items() if re.fullmatch(pattern, name)), None)
+        size = next((n for pattern, n in sizes.items() if re.fullmatch(pattern, name)), None)
         if isinstance(value, transformers.PreTrainedConfig):
-            _shrink(value)
+            _shrink(value, sizes)
         elif type(value) is int and re.search("_token_(id|index)$", name):
             fields[name] = min(value, 2)
         elif type(value) is int and size:
             fields[name] = min(value, size)
         elif name in ("_out_features", "_out_indices", "stage_names"):
             del fields[name]
-        elif isinstance(value, list) and len(value) == depth and depth > 4:
+        elif isinstance(value, list) and len(value) == depth and _DEPTH in sizes:
             fields[name] = value[:4]
 
 
 def built(model_type):
     """None if transformers cannot build a small one with linear layers from its defaults."""
+    as_deep = {pattern: size for pattern, size in _SIZES.items() if pattern != _DEPTH}
+    return _built(model_type, _SIZES) or _built(model_type, as_deep)
+
+
+def _built(model_type, sizes):
     try:
         kind = getattr(transformers, CLASSES[model_type])
         config = kind.config_class(**copy.deepcopy(COMPLETIONS.get(model_type, {})))
-        _shrink(config)
+        _shrink(config, sizes)
         config = kind.config_class.from_dict(config.to_dict())  # It derives some sizes anew.
         with torch.device("meta"):
             empty = kind(copy.deepcopy(config))

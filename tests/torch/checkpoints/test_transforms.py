@@ -72,6 +72,7 @@ def test_narrow_blocks_keep_the_stored_values_and_need_no_stored_matrix(tmp_path
         ("randomize", True, "lack the transform v_input"),
         ("apply", [{"targets": ["Qwen2Attention"], "location": "k_cache"}], "location='k_cache'"),
         ("apply", [{"targets": ["Linear"], "location": "input"}] * 2, "two transforms"),
+        ("apply", [{"targets": ["linear"], "location": "input"}], "finds no layer"),
         ("apply", [{"targets": ["Embedding"], "location": "output"}], "not on model.embed_tokens"),
     ],
 )
