@@ -16,7 +16,7 @@ class PlainLinear(nn.Module):
         self.rotation = layer.weight.rotation
 
     def forward(self, x):
-        rows = rotated(x, self.rotation)
+        rows = rotated(x, self.rotation, as_kernel=True)
         largest = rows.abs().amax(dim=-1, keepdim=True)
         # PyTorch would multiply by the reciprocal of a plain number, which rounds differently.
         x_scale = largest / torch.full_like(largest, 127)

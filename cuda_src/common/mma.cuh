@@ -1,4 +1,4 @@
-// The warp-level instructions of sm_80 and later.
+// The warp-level instructions of sm_80 and later. float16 runs on sm_75 too.
 #pragma once
 
 #include "common/types.cuh"
@@ -32,6 +32,14 @@ __device__ inline void mma_16x8x16(float* sums, uint4 a, uint32_t b0, uint32_t b
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (kHalfDtype == Dtype::bfloat16) {
     MMA_OF("bf16");
+  } else if constexpr (LTTUNE_ARCH < 80) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+          : "r"(half ? a.z : a.x), "r"(half ? a.w : a.y), "r"(half ? b1 : b0));
+    }
   } else {
     MMA_OF("f16");
   }

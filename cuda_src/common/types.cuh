@@ -49,6 +49,17 @@ __device__ inline int warp_running_sum(int value) {
   return value;
 }
 
+__device__ inline uint32_t warp_max(uint32_t value) {
+#if LTTUNE_ARCH >= 80
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+#endif
+}
+
 template <Dtype kHalfDtype>
 __device__ inline float widen(uint16_t bits) {
   if (kHalfDtype == Dtype::bfloat16) return __uint_as_float(uint32_t{bits} << 16);

@@ -13,11 +13,13 @@ struct Piece {
   float values[kPiece];
 };
 
-// A thread's share of kCount * 32 adjacent pieces that its warp holds, and their places in the row.
+// A thread's share of kCount * 32 adjacent pieces that its warp holds.
 template <int kCount>
 struct Span {
   Piece pieces[kCount];
-  int indices[kCount];
+  int first;
+
+  __device__ int index(int i) const { return first + i * kWarpSize; }
 };
 
 // A piece as it lies in memory, with zeros past the row's end. It is held in whole words, as a

@@ -46,13 +46,16 @@ struct Row {
   // Of this thread's pieces. float64 makes the order in which threads are added of no account.
   double squares = 0;
 
+  // Where the block's threads hold the row exactly, no access needs to be checked.
+  __device__ int end() const { return kIsWide && WHOLE_BLOCKS && !LONG_ROWS ? 1 << 30 : args.k; }
+
   __device__ Raw load(int index) const {
     Raw raw;
-    raw.x = RawPiece::load(args.x + token * args.x_stride * kInBytes, args.k, index);
+    raw.x = RawPiece::load(args.x + token * args.x_stride * kInBytes, end(), index);
     if (RESIDUAL)
       raw.residual =
-          RawPiece::load(args.residual + token * args.residual_stride * kInBytes, args.k, index);
-    if (NORM) raw.weight = RawPiece::load(args.norm_weight, args.k, index);
+          RawPiece::load(args.residual + token * args.residual_stride * kInBytes, end(), index);
+    if (NORM) raw.weight = RawPiece::load(args.norm_weight, end(), index);
     return raw;
   }
 
@@ -62,7 +65,7 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) piece.values[i] = __fadd_rn(raw.x[i], raw.residual[i]);
       raw.x = RawPiece::of(piece);
-      if (is_first_look) raw.x.store(args.sums + token * args.k * kInBytes, args.k, index);
+      if (is_first_look) raw.x.store(args.sums + token * args.k * kInBytes, end(), index);
     }
     float own_squares = 0;
 #pragma unroll
@@ -79,11 +82,11 @@ struct Row {
   __device__ Span<kCount> span(int first, bool is_first_look) {
     Span<kCount> span;
     Raw raw[kCount];
-    first += threadIdx.x / kWarpSize * kCount * kWarpSize + threadIdx.x % kWarpSize;
+    span.first = first + threadIdx.x / kWarpSize * kCount * kWarpSize + threadIdx.x % kWarpSize;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) raw[i] = load(span.indices[i] = first + i * kWarpSize);
+    for (int i = 0; i < kCount; ++i) raw[i] = load(span.index(i));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) span.pieces[i] = unpack(raw[i], span.indices[i], is_first_look);
+    for (int i = 0; i < kCount; ++i) span.pieces[i] = unpack(raw[i], span.index(i), is_first_look);
     rotate(span, args.k);
     return span;
   }
@@ -98,7 +101,7 @@ struct Row {
   __device__ void store(int index, uint2 bytes) const {
     int8_t* const values = args.values + token * args.values_stride;
     if constexpr (WHOLE_PIECES) {
-      if (index * kPiece < args.k) reinterpret_cast<uint2*>(values)[index] = bytes;
+      if (index * kPiece < end()) reinterpret_cast<uint2*>(values)[index] = bytes;
     } else {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
@@ -117,7 +120,7 @@ struct Row {
       Piece piece;
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) piece.values[i] = __fmul_rn(raw.weighted(i), factor);
-      RawPiece::of(piece).store(args.normed + token * args.k * kInBytes, args.k, index);
+      RawPiece::of(piece).store(args.normed + token * args.k * kInBytes, end(), index);
     }
   }
 
@@ -188,7 +191,7 @@ __device__ inline void quantize_row(const Quantize& args) {
     clamp(span, grid, divider);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
-      row.store(span.indices[i], rounded(span.pieces[i], grid, divider));
+      row.store(span.index(i), rounded(span.pieces[i], grid, divider));
   };
   if constexpr (LONG_ROWS) {
     row.for_each_span(false, finish);

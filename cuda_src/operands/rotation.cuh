@@ -3,122 +3,148 @@
 //
 // ROTATION      is the size of a block, or 0.
 // WHOLE_BLOCKS  says that a row is made of such blocks alone.
-//
-// A block of 2^r elements takes r rounds. Each turns the pairs (a, b) whose places differ in one
-// bit into (a + b, a - b). A warp holds 1,024 elements, and a place has these bits:
-//
-//   9 8      which of a thread's four pieces
-//   7 ... 3  the lane
-//   2 1 0    the element within the piece
-//
-// The rounds take the bits in the order 0, 1, 2, 9, 8, 3, ..., 7. The CPU's path does too, as the
-// order decides how the sums round.
 #pragma once
 
+#include "common/mma.cuh"
 #include "operands/pieces.cuh"
 
 constexpr bool kIsWide = ROTATION == 1024;
-constexpr int kPieceBits = 3, kLaneBits = 5;
 
-__device__ inline float sign_of(int is_negative) { return is_negative ? -1.f : 1.f; }
+__device__ inline float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
 
-// (a + sign * b, a - sign * b). A sign costs nothing, as a multiply-add is as fast as an add.
-__device__ inline void mix(float& a, float& b, float sign) {
-  const float sum = __fmaf_rn(b, sign, a);
-  b = __fmaf_rn(b, -sign, a), a = sum;
+// What keeps the length of a block of 2^bits elements: one over the square root of their count.
+__device__ inline float normalizer(int bits) {
+  return power_of_two(-(bits / 2)) * (bits % 2 ? 0.70710678f : 1);
 }
 
-__device__ inline void mix(Piece& a, Piece& b, float sign) {
-#pragma unroll
-  for (int i = 0; i < kPiece; ++i) mix(a.values[i], b.values[i], sign);
-}
+__device__ inline int parity(int bits) { return __popc(bits) % 2; }
 
-// The first three rounds. They also apply the wide rotation's signs: bit b of an element's place
-// negates it if bit b + 3, which is the lane's bit b, is set too.
-__device__ inline void mix_within(Piece& piece) {
+// A narrow block takes a round for each bit of an element's place, which turns pairs (a, b) into
+// (a + b, a - b). Three rounds lie within a piece, and the others go across lanes.
+__device__ inline Piece rotated_narrow(Piece piece) {
+  float (&v)[kPiece] = piece.values;
 #pragma unroll
   for (int distance = 1; distance < kPiece; distance *= 2) {
-    const float sign = sign_of(kIsWide && threadIdx.x & distance);
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
-      if (!(i & distance)) mix(piece.values[i], piece.values[i + distance], sign);
+      if (i & distance) continue;
+      const float a = v[i], b = v[i + distance];
+      v[i] = __fadd_rn(a, b), v[i + distance] = __fsub_rn(a, b);
     }
   }
-}
-
-__device__ inline void scale(Piece& piece, float factor) {
 #pragma unroll
-  for (float& value : piece.values) value = __fmul_rn(value, factor);
-}
-
-// The rounds of the block that holds a piece. The wide rotation cuts the rest of a row as the set
-// bits of its length do, so a piece's block is the highest bit in which it and the length differ.
-__device__ inline int rounds_of(int index, int k) {
-  const int most = 31 - __clz(ROTATION), pieces = k / kPiece;
-  if (WHOLE_BLOCKS) return most;
-  const int rounds = index < pieces ? min(most, kPieceBits + 31 - __clz(index ^ pieces)) : 0;
-  return kIsWide || rounds == most ? rounds : 0;
-}
-
-// Blocks of any sizes. In a round across lanes, each lane fetches all of its partner's values.
-template <int kCount>
-__device__ inline void rotate_blocks(Span<kCount>& span, int k) {
-  int rounds[kCount];
+  for (int distance = 1; distance < ROTATION / kPiece; distance *= 2) {
+    const float sign = threadIdx.x & distance ? -1.f : 1.f;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    rounds[i] = rounds_of(span.indices[i], k);
-    if (rounds[i]) mix_within(span.pieces[i]);
-  }
-  if constexpr (kIsWide) {  // Only a whole block has a round on bit 9.
-    if (rounds[0] > 8) mix(span.pieces[0], span.pieces[1], 1);
+    for (float& own : v) own = __fmaf_rn(own, sign, __shfl_xor_sync(kAllLanes, own, distance));
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
+  for (float& own : v) own = __fmul_rn(own, normalizer(31 - __clz(ROTATION)));
+  return piece;
+}
+
+// Ten such rounds would take longer than moving the row does, so a wide block goes through the
+// tensor cores. A warp holds it as 32 groups of 32 elements. One product with the Hadamard matrix
+// of 32 mixes the elements of each group, and a second one mixes the groups.
+//
+// Their inputs are float16, scaled so that the largest is below 2^-5. A float16 is a multiple of
+// 2^-24, so any sum of 32 fits in float32's 24 bits. The sums are therefore exact, and the same on
+// every GPU and on the CPU. Only the two conversions round, some 16 times more finely than int8.
+//
+// With lane = 4g + t, a lane holds the pieces (g + 8j, t) for j < 4: piece t of group g + 8j.
+
+// A lane's share of a 32 x 32 matrix: its rows (g, r) and its columns (t, q, b), for r and q below
+// 4 and b below 2. Which row and column of the Hadamard matrix those stand for is ours to choose.
+struct Hadamard {
+  uint32_t words[4][4];  // By r and q. b is the half of the word.
+
+  // Entries are 1/32, and negative if their row and column share an odd count of bits. g meets
+  // 2t + b, and r meets q.
+  __device__ Hadamard(int g, int t) {
+    const uint32_t first = 0x28002800 ^ parity(g & 2 * t) * 0x80008000 ^ uint32_t(g) << 31;
 #pragma unroll
-    for (int bit = 0; bit < kLaneBits && kPiece << bit < ROTATION; ++bit) {
-      const float sign = sign_of(threadIdx.x >> bit & 1);
+    for (int i = 0; i < 16; ++i) words[i / 4][i % 4] = first ^ parity(i / 4 & i % 4) * 0x80008000;
+  }
+
+  // Piece j gives the columns (t, q, b) of one vector for each g, as its element 2q + b. Then
+  // element 2j + b of piece r is row (g, r) of the product with vector 2t + b of those.
+  __device__ void multiply(Piece (&pieces)[4]) const {
+    uint32_t halves[4][4];
 #pragma unroll
-      for (float& own : span.pieces[i].values) {
-        const float other = __shfl_xor_sync(kAllLanes, own, 1 << bit);
-        if (rounds[i] > kPieceBits + bit) own = __fmaf_rn(own, sign, other);
+    for (int i = 0; i < 16; ++i) {
+      const float* const pair = pieces[i / 4].values + i % 4 * 2;
+      halves[i / 4][i % 4] = pack_halves<Dtype::float16>(pair[0], pair[1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int j = i / 2, r = i % 2 * 2;
+      float sums[4] = {};
+#pragma unroll
+      for (int q = 0; q < 4; q += 2) {
+        const uint4 a = {words[r][q], words[r + 1][q], words[r][q + 1], words[r + 1][q + 1]};
+        mma_16x8x16<Dtype::float16>(sums, a, halves[j][q], halves[j][q + 1]);
       }
+#pragma unroll
+      for (int s = 0; s < 4; ++s) pieces[r + s / 2].values[2 * j + s % 2] = sums[s];
     }
-    const float power_of_two = __int_as_float((127 - rounds[i] / 2) << 23);
-    scale(span.pieces[i], rounds[i] % 2 ? power_of_two * 0.70710678f : power_of_two);
   }
+};
+
+// Scales the span for float16, with the rotation's signs. Returns the exponent that undoes that.
+__device__ inline int scale_down(Span<4>& span) {
+  float largest = 0;
+#pragma unroll
+  for (const Piece& piece : span.pieces) {
+#pragma unroll
+    for (const float value : piece.values) largest = fmaxf(largest, fabsf(value));
+  }
+  const int exponent = min(120, int(warp_max(__float_as_uint(largest)) >> 23) - 121);
+  const int lane = threadIdx.x % kWarpSize;
+  const float low = power_of_two(-exponent) * (parity(lane & lane >> 1 & 0b1010) ? -1.f : 1.f);
+  const float high = lane % 2 ? -low : low;
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const int j = i / kPiece, element = i % kPiece;
+    const float factor = element < 4 ? low : high;
+    float& value = span.pieces[j].values[element];
+    value = __fmul_rn(value, (j == 3) != (element % 4 == 3) ? -factor : factor);
+  }
+  return exponent;
 }
 
-// One block of 1,024, with half the shuffles, which would otherwise limit the kernel.
-//
-// Two lanes that are partners in a round each hold two pieces, so there are two pairs to mix. They
-// trade one piece, and each lane mixes one pair. The lower lane gives away its second piece, and
-// the upper one its first. So that both can name the same registers, the round before leaves the
-// upper lane's pieces swapped, which is no more than the sign in `mix`.
-//
-// The upper lane then has its pair as (b, a), and so gets b - a. That sign passes through the later
-// rounds unchanged, and is undone with the scale. Each trade also exchanges a bit of the lane with
-// the bit that tells the two pieces apart, so the pieces end in other lanes.
-__device__ inline void rotate_wide_block(Span<4>& span) {
-  const int lane = threadIdx.x % kWarpSize, first = span.indices[0] - lane;
-  Piece(&pieces)[4] = span.pieces;
+// Of the block that holds a group, among so many whole ones. Those after the last whole block are
+// cut as the set bits of their count are, so it is the highest bit in which the two differ.
+__device__ inline int log_of_block(int group, int groups) { return 31 - __clz(group ^ groups); }
+
+template <bool kIsWhole>
+__device__ inline void rotate_wide(Span<4>& span, int k) {
+  const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4, groups = k / 32 % 32;
+  Piece last = {};  // What follows the last whole group stays as it is.
 #pragma unroll
-  for (Piece& piece : pieces) mix_within(piece);
-  mix(pieces[0], pieces[2], 1), mix(pieces[1], pieces[3], 1);
-#pragma unroll
-  for (int bit = 0; bit <= kLaneBits; ++bit) {
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      mix(pieces[i], pieces[i + 1], sign_of(lane >> bit & 1));
-      if (bit == kLaneBits) continue;
-#pragma unroll
-      for (float& value : pieces[i + 1].values) value = __shfl_xor_sync(kAllLanes, value, 1 << bit);
-    }
+  for (int j = 0; j < 4; ++j) {
+    if (!kIsWhole && g + 8 * j == groups) last = span.pieces[j];
   }
+  const int exponent = scale_down(span);
+  // Row (g, r) is element 8(g / 2) + 2r + g % 2 of a group, and then group g + 8r. With these
+  // choices, every value ends in the register in which it began.
+  Hadamard matrix(g, t);
+  matrix.multiply(span.pieces);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int bits = i % 2 << kLaneBits | lane;  // Bit 8 of the place, then bits 3 to 7.
-    span.indices[i] = first + (i / 2 << 6 | bits % 2 << 5 | bits / 2);
-    scale(pieces[i], sign_of(__popc(bits & bits >> 1) % 2) / 32);
+  for (int i = 0; i < 32; ++i) {  // Groups of different blocks do not mix.
+    const int r = i / 8, q = i / 2 % 4, b = i % 2, group = g + 8 * r;
+    if (!kIsWhole && (group ^ (8 * q + 2 * t + b)) >> max(0, log_of_block(group, groups)))
+      matrix.words[r][q] &= 0xffff0000 >> 16 * b;
+  }
+  matrix.multiply(span.pieces);
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    const int group = g + 8 * j, bits = kIsWhole ? 5 : max(0, log_of_block(group, groups));
+    // The bits that a block's groups share have given all its entries one more sign.
+    const float factor = normalizer(5 + bits) * (!kIsWhole && parity(group >> bits) ? -1024 : 1024);
+#pragma unroll
+    for (float& value : span.pieces[j].values)
+      value = __fmul_rn(value, __fmul_rn(factor, power_of_two(exponent)));
+    if (!kIsWhole && group >= groups) span.pieces[j] = group == groups ? last : Piece{};
   }
 }
 
@@ -126,9 +152,13 @@ __device__ inline void rotate_wide_block(Span<4>& span) {
 template <int kCount>
 __device__ inline void rotate(Span<kCount>& span, int k) {
   if constexpr (kIsWide) {
-    const bool is_whole = WHOLE_BLOCKS || __all_sync(kAllLanes, span.indices[3] < k / kPiece);
-    is_whole ? rotate_wide_block(span) : rotate_blocks(span, k);
+    const bool is_whole = WHOLE_BLOCKS || __all_sync(kAllLanes, span.index(3) < k / kPiece);
+    is_whole ? rotate_wide<true>(span, k) : rotate_wide<false>(span, k);
   } else if constexpr (ROTATION) {
-    rotate_blocks(span, k);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Piece mixed = rotated_narrow(span.pieces[i]);
+      if (WHOLE_BLOCKS || (span.index(i) * kPiece | (ROTATION - 1)) < k) span.pieces[i] = mixed;
+    }
   }
 }

@@ -12,17 +12,6 @@
 constexpr uint32_t kSignBit = 0x80000000, kInfinityBits = 0x7f800000, kNanBits = 0x7fc00000;
 constexpr float kLargest = FP8 ? 448 : 127;
 
-__device__ inline uint32_t warp_max(uint32_t value) {
-#if LTTUNE_ARCH >= 80
-  return __reduce_max_sync(kAllLanes, value);
-#else
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
-#endif
-}
-
 // The extremes of some floats and zero, as bits. Among floats of one sign, the bits are ordered
 // as the magnitudes are, with NaN last, so a maximum of integers cannot lose a NaN.
 struct Range {

@@ -8,10 +8,10 @@ from lttune.errors import ArgumentError
 # A rotation is an orthonormal Hadamard transform (Sylvester's) of each block of a row, and is named
 # by the size of its blocks. 0 is none. A narrow one leaves what follows the last whole block alone.
 NARROW_ROTATIONS = (8, 16, 32, 64, 128, 256)
-# The wide one cuts that rest into smaller powers of two, the largest first, down to 8. It also
-# first negates input i if `i & (i >> 3) & 7` has an odd count of set bits. Without such signs, an
-# offset that all inputs share, as after a ReLU, would pile up on one of them.
-WIDE_ROTATION = 1024
+# The wide one cuts that rest into smaller powers of two, the largest first, down to WIDE_GROUP. It
+# first negates input i if `i & (i >> 1) & 0x155` has an odd count of set bits. Without such signs,
+# an offset that all inputs share, as after a ReLU, would pile up on one of them.
+WIDE_ROTATION, WIDE_GROUP = 1024, 32
 ROTATIONS = (0, *NARROW_ROTATIONS, WIDE_ROTATION)
 
 # int8 rows that start on a multiple of this many bytes run on the fast kernels without a copy.

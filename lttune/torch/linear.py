@@ -8,7 +8,7 @@ from torch import Tensor
 from lttune.core.layer import FIELDS, OPTIONS, Epilogue, Prologue, Weight, parts_of
 from lttune.cuda.arrays import kind_of
 from lttune.runtime.linear import linear as linear_on_gpu
-from lttune.torch import plain, terms
+from lttune.torch import plain
 from lttune.torch.operators import autocast, is_traced, needs_gradient, operator
 
 NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()
@@ -84,11 +84,3 @@ _ARGUMENTS = (f"{OPTIONS[n].__name__ if n in OPTIONS else 'Tensor?'} {n}" for n 
 _op = operator(
     "int8_linear", _real, _fake, f"(Tensor x, str cache, {', '.join(_ARGUMENTS)}) -> Tensor"
 )
-
-
-padded = terms.padded
-
-
-def int8_linear(x: Tensor, w: Tensor, scale: Tensor, bias: Any, cache: str, *input: Any) -> Tensor:
-    weight = Weight(w, scale, input[2], *input[:2])
-    return linear(x, weight, NO_PROLOGUE, Epilogue(bias), cache)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lttune.core.layer import Epilogue, Prologue, Weight
-from lttune.core.scheme import WIDE_ROTATION, Scheme
+from lttune.core.scheme import WIDE_GROUP, WIDE_ROTATION, Scheme
 from lttune.kernels.quantize import PIECE
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -32,41 +32,57 @@ def _divided(dividend: Tensor, divisor: float) -> Tensor:
     return dividend / torch.full_like(dividend, divisor)
 
 
-def _hadamard(x: Tensor, block: int) -> Tensor:
-    """Of each block of x's rows. The rounds are in the order of cuda_src/operands/rotation.cuh."""
-    y = x
-    for distance in 1, 2, 4, 512, 256, 8, 16, 32, 64, 128:
-        if distance < block:
-            low, high = y.reshape(len(x) // (2 * distance), 2, distance, x.shape[1]).unbind(1)
-            y = torch.stack((low + high, low - high), 1)
-    return y.reshape(x.shape) * block**-0.5
+def _mix(columns: Tensor, first: int, end: int) -> None:
+    """The Hadamard transform's rounds from distance `first` up to `end`, wherever they fit."""
+    while first < end:
+        count = len(columns) // (2 * first)
+        low, high = columns[: 2 * first * count].unflatten(0, (count, 2, first)).unbind(1)
+        sums = low + high
+        high.neg_().add_(low)
+        low.copy_(sums)
+        first *= 2
 
 
-def rotated(x: Tensor, rotation: int, back: bool = False) -> Tensor:
+def _float16_steps(columns: Tensor) -> Tensor:
+    """For each input, the power of two that brings its span of the row below 2^-5."""
+    spans = functional.pad(columns.abs(), (0, 0, 0, -len(columns) % WIDE_ROTATION))
+    exponents = spans.unflatten(0, (-1, WIDE_ROTATION)).amax(1).view(torch.int32) >> 23
+    steps = ((exponents + 6).clamp(max=247) << 23).view(torch.float32)
+    return steps.repeat_interleave(WIDE_ROTATION, 0)[: len(columns)]
+
+
+def rotated(x: Tensor, rotation: int, back: bool = False, as_kernel: bool = False) -> Tensor:
     """x in float32, with its last dimension rotated, or rotated `back`.
 
-    Rotating both x and w leaves their product as it was.
+    Rotating both x and w leaves their product as it was. `as_kernel` rounds the wide rotation as
+    cuda_src/operands/rotation.cuh does.
     """
-    if not rotation or not x.numel():
-        return x.float()
     k, is_wide = x.shape[-1], rotation == WIDE_ROTATION
-    lengths = {rotation: k // rotation * rotation}  # Of the blocks of each size, together.
-    lengths |= {size: k & size for size in (512, 256, 128, 64, 32, 16, 8) if is_wide}
-    lengths[1] = k - sum(lengths.values())
-    places = torch.arange(k, device=x.device)[:, None]
-    bits = (places & places >> 3) * (places < k - lengths[1]) * is_wide
-    signs = 1 - 2 * ((bits ^ bits >> 1 ^ bits >> 2) & 1)
-    columns = x.reshape(-1, k).T.contiguous().float()  # Each round then adds long runs.
-    parts = (columns if back else columns * signs).split(list(lengths.values()))
-    columns = torch.cat([_hadamard(part, size) for part, size in zip(parts, lengths, strict=True)])
-    return (columns * signs if back else columns).T.contiguous().view(x.shape)
+    if not rotation or not x.numel() or not (length := k - k % (WIDE_GROUP if is_wide else rotation)):
+        return x.float()
+    columns = x.reshape(-1, k).T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    part, places = columns[:length], torch.arange(length, device=x.device)[:, None]
+    pairs = places & places >> 1 if is_wide else 0 * places
+    signs = 1 - 2 * (sum(pairs >> bit for bit in (0, 2, 4, 6, 8)) & 1)
+    sizes = [1 << bit for bit in reversed(range(32)) if length >> bit & 1]
+    factors = torch.cat([part.new_full((size, 1), min(size, rotation) ** -0.5) for size in sizes])
+    part *= 1 if back else signs
+    if is_wide and as_kernel:
+        steps = _float16_steps(columns)[:length]
+        _mix(part.copy_((part / steps).half()), 1, WIDE_GROUP)
+        _mix(part.copy_((part / WIDE_GROUP).half()), WIDE_GROUP, rotation)
+        factors = factors * WIDE_GROUP * steps
+    else:
+        _mix(part, 1, rotation)
+    part *= factors * signs if back else factors
+    return columns.T.contiguous().view(x.shape)
 
 
 def quantize(
     x: Tensor, scheme: Scheme, scale: Tensor | None = None, zero_point: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `lttune.quantize`, over the last dimension: values, scales and zero points, as float32."""
-    x, dtype = rotated(x, scheme.rotation), getattr(torch, scheme.dtype)
+    x, dtype = rotated(x, scheme.rotation, as_kernel=True), getattr(torch, scheme.dtype)
     low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
     if scheme.per_tensor and not scheme.static and x.numel():
         low, high = low.amin().expand_as(low), high.amax().expand_as(high)

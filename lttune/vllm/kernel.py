@@ -11,10 +11,11 @@ from vllm.model_executor.kernels.linear import (
 )
 from vllm.platforms import PlatformEnum
 
+from lttune.core.layer import Epilogue, Weight
 from lttune.cuda import nvrtc
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
 from lttune.errors import ArgumentError, Error, SetupError
-from lttune.torch.linear import int8_linear
+from lttune.torch.linear import NO_PROLOGUE, linear
 from lttune.vllm import fp8, log
 from lttune.vllm.coverage import Product
 from lttune.vllm.releases import CutlassFp8Kernel, Int8Kernel
@@ -77,8 +78,9 @@ class LttuneInt8Kernel(Int8Kernel):  # type: ignore[misc]  # vLLM is untyped her
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._fallback is not None:
             return self._fallback.apply_weights(layer, x, bias)
-        weight, scale, *activations = self._get_layer_params(layer)
-        return int8_linear(x, weight, scale, bias, "", *activations)
+        w, w_scale, x_scale, x_zero_point, w_sums = self._get_layer_params(layer)
+        weight = Weight(w, w_scale, w_sums, x_scale, x_zero_point)
+        return linear(x, weight, NO_PROLOGUE, Epilogue(bias))
 
 
 class LttuneFp8Kernel(CutlassFp8Kernel):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""From a W8A8 layer's tensors, as vLLM loads them, to those that `int8_linear` takes."""
+"""From a W8A8 layer's tensors, as vLLM loads them, to those that `linear` takes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from lttune.cuda.lt import cublaslt
 from lttune.errors import ArgumentError
 from lttune.ops.arguments import check_int8_sums
 from lttune.runtime.caches import cache_in_use, rows_of
-from lttune.torch.linear import padded
+from lttune.torch.terms import padded
 
 
 class Weights(NamedTuple):

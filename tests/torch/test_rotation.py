@@ -13,7 +13,7 @@ def matrix(blocks, is_signed):
 
     rotated_length = sum(size for size in blocks if size > 1)
     places = range(sum(blocks))
-    signs = [(-1) ** ((i & i >> 3 & 7).bit_count() * (i < rotated_length)) for i in places]
+    signs = [(-1) ** ((i & i >> 1 & 0x155).bit_count() * (i < rotated_length)) for i in places]
     return (torch.tensor(signs)[:, None] if is_signed else 1) * torch.block_diag(
         *map(block, blocks)
     )
@@ -23,9 +23,9 @@ def matrix(blocks, is_signed):
     ("rotation", "blocks"),
     [
         (1024, [1024, 1024]),
-        (1024, [1024, 512, 256, 128, 64, 32, 16, 8, 1, 1, 1]),
+        (1024, [1024, 512, 256, 128, 64, 32, *[1] * 27]),
         (1024, [512, 64]),
-        (1024, [1] * 7),
+        (1024, [1] * 31),
         (64, [64, 64, *[1] * 40]),
         (256, [256]),
     ],
@@ -38,8 +38,18 @@ def test_it_is_the_matrix_that_the_format_says(rotation, blocks):
     torch.testing.assert_close(rotated(y, rotation, back=True), x)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+@pytest.mark.parametrize("outlier", [1, 1e2, 1e5])
+def test_the_kernels_roundings_are_far_finer_than_int8s(size, outlier):
+    x = size * torch.randn(4, 1024 + 512 + 40)
+    x[:, 7] *= outlier
+    exact = rotated(x, 1024)
+    steps = exact.abs().amax(1, keepdim=True) / 127
+    assert ((rotated(x, 1024, as_kernel=True) - exact) / steps).abs().max() < 0.15
+
+
 def test_a_shared_offset_does_not_pile_up():
-    assert rotated(torch.ones(1024), 1024).abs().max() == 4  # Without the signs, 32.
+    assert rotated(torch.ones(1024), 1024).abs().max() == 1  # Without the signs, 32.
 
 
 def test_the_shards_of_a_row_parallel_layer_each_rotate_their_own_inputs():
