@@ -212,6 +212,7 @@ __device__ inline void quantize_row(const Quantize& args) {
 // A piece past the row's end costs nearly as much as a real one, so a thread keeps no more than it
 // must. That depends on M, which chooses the block's size, and so it cannot be a macro.
 extern "C" __global__ void __launch_bounds__(BOUND) quantize(const __grid_constant__ Quantize args) {
+  __builtin_assume(threadIdx.x < 1024);
   if constexpr (!kIsWide && !LONG_ROWS) {
     if (args.k <= blockDim.x * kPiece) return quantize_row<1>(args);
     if (args.k <= 2 * blockDim.x * kPiece) return quantize_row<2>(args);

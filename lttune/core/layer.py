@@ -4,10 +4,8 @@ A field that has the name of one of `Operands` is an array, or None. Any other i
 runtime and PyTorch's operator find them by that rule, so neither lists them again.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lttune.core.call import Operands
 from lttune.core.scheme import Scheme
 
 
@@ -22,11 +20,20 @@ class Weight(NamedTuple):
     per_tensor: bool = False
     rotation: int = 0  # The one that w has had, and that x therefore gets.
 
+    description = None  # type: ignore[misc]  # No field: see KeptWeight.
+
     @property
     def scheme(self) -> Scheme:
         static, asymmetric = self.x_scale is not None, self.w_sums is not None
         fp8 = "float" in str(self.w.dtype)
         return Scheme(static, self.per_tensor, asymmetric, self.rotation, fp8)
+
+
+class KeptWeight(Weight):
+    """One that a layer holds. Its arrays stay in place, so the runtime describes it only once."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptWeight, tuple(self)
 
 
 class Prologue(NamedTuple):
@@ -44,16 +51,4 @@ class Epilogue(NamedTuple):
     gate: str = ""
 
 
-FIELDS = (*Weight._fields, *Prologue._fields, *Epilogue._fields)
-_DEFAULTS = Weight._field_defaults | Prologue._field_defaults | Epilogue._field_defaults
-OPTIONS = {name: type(_DEFAULTS[name]) for name in FIELDS if name not in Operands._fields}
-_PROLOGUE_AT, _EPILOGUE_AT = len(Weight._fields), len(FIELDS) - len(Epilogue._fields)
-
-
-def parts_of(values: Sequence[Any]) -> tuple[Weight, Prologue, Epilogue]:
-    """From a value for each of FIELDS."""
-    return (
-        Weight._make(values[:_PROLOGUE_AT]),
-        Prologue._make(values[_PROLOGUE_AT:_EPILOGUE_AT]),
-        Epilogue._make(values[_EPILOGUE_AT:]),
-    )
+NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()

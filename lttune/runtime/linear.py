@@ -2,11 +2,10 @@
 
 import math
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands
-from lttune.core.layer import FIELDS, OPTIONS, Epilogue, Prologue, Weight, parts_of
+from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, KeptWeight, Prologue, Weight
 from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind, Layout, dense_strides
 from lttune.errors import ArgumentError
@@ -18,14 +17,39 @@ from lttune.runtime.launching import launch
 from lttune.runtime.ready import Ready
 
 _ALIGNED: Operands[int] = Operands._make([FULL_ALIGNMENT] * len(Operands._fields))
-_X, _W, _OUT, _NORM_WEIGHT = map(Operands._fields.index, ("x", "w", "out", "norm_weight"))
-_NO_LAYOUTS: list[Layout | None] = [None] * len(Operands._fields)
-_NO_ADDRESSES = [0] * len(Operands._fields)
+_PLACES = {name: place for place, name in enumerate(Operands._fields)}
+_X, _W, _OUT, _W_SCALE = (_PLACES[name] for name in ("x", "w", "out", "w_scale"))
+_NORM_WEIGHT, _NORMED = _PLACES["norm_weight"], _PLACES["normed"]
+# For each part, where its arrays are in it and among the operands.
+_IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE = (
+    [(field, _PLACES[name]) for field, name in enumerate(part._fields) if name in _PLACES]
+    for part in (Weight, Prologue, Epilogue)
+)
 
-# These pick from all that a call gives, which ends with a None for whatever it does not.
-_GIVEN = (*FIELDS, "x", "normed")
-_arrays = itemgetter(*(_GIVEN.index(name) if name in _GIVEN else -1 for name in Operands._fields))
-_options = itemgetter(*(place if name in OPTIONS else -1 for place, name in enumerate(FIELDS)))
+
+def _described(kind: ArrayKind, part: Any, arrays: Any, at: list[int]) -> tuple[Any, ...]:
+    """The part with a layout in the place of each array. Their addresses go to `at`."""
+    described = list(part)
+    for field, place in arrays:
+        if (array := part[field]) is not None:
+            described[field], at[place] = kind.layout(array), kind.address(array)
+    return tuple(described)
+
+
+@lru_cache(maxsize=1024)
+class _Form:
+    """What equal weights share. It hashes faster than their description does."""
+
+    def __init__(self, kind: ArrayKind, weight: tuple[Any, ...], offset: int) -> None:
+        self.kind, self.weight, self.alignment_bytes = kind, weight, math.gcd(offset, 16)
+
+
+def _description(kind: ArrayKind, weight: Any) -> tuple[_Form, list[int]]:
+    at = [0] * len(_PLACES)
+    found = _Form(kind, _described(kind, weight, _IN_WEIGHT, at), at[_W] % 16), at
+    if type(weight) is KeptWeight:
+        weight.description = found
+    return found
 
 
 def _rows(x: Layout) -> tuple[int, int] | None:
@@ -45,30 +69,27 @@ def _rows(x: Layout) -> tuple[int, int] | None:
 
 @lru_cache(maxsize=1024)
 def _layer_calls(
-    kind: ArrayKind, options: tuple[Any, ...], floats_offset: int, w_offset: int, *layouts: Any
+    form: _Form, x: Layout, offset: int, prologue: Any, epilogue: Any, keeps_norm: bool
 ) -> tuple[QuantizeCall, Call]:
-    floats_bytes, w_bytes = math.gcd(floats_offset, 16), math.gcd(w_offset, 16)
-    alignments = _ALIGNED._replace(x=floats_bytes, w=w_bytes, norm_weight=floats_bytes)
-    given = Arguments(kind, Operands(*layouts), alignments)
-    return linear_calls(given, *parts_of(options))
+    parts = Weight(*form.weight), Prologue(*prologue or ()), Epilogue(*epilogue or ())
+    fields = {name: value for part in parts for name, value in part._asdict().items()}
+    layouts = {name: fields[name] for name in fields.keys() & _PLACES.keys()}
+    operands = Operands(x=x, out=None, normed=x if keeps_norm else None, **layouts)
+    floats_bytes = math.gcd(offset, 16)
+    alignments = _ALIGNED._replace(x=floats_bytes, w=form.alignment_bytes, norm_weight=floats_bytes)
+    return linear_calls(Arguments(form.kind, operands, alignments), *parts)
 
 
 @kept_until_reload
 def _prepare_linear(
-    kind: ArrayKind,
-    in_use: CacheInUse,
-    options: tuple[Any, ...],
-    floats_offset: int,
-    w_offset: int,
-    x: Layout,
-    *layouts: Layout | None,
+    in_use: CacheInUse, form: _Form, x: Layout, *rest: Any
 ) -> tuple[Ready, tuple[Any, ...]] | None:
     if (rows := _rows(x)) is None:
         return None
     (m, stride), (sizes, _, dtype, device) = rows, x
     # What is right for the most rows is right for any, so one check serves every M.
     most_rows = (max(m, MAX_ROWS), sizes[-1]), (stride, 1), dtype, device
-    first, call = _layer_calls(kind, options, floats_offset, w_offset, most_rows, *layouts)
+    first, call = _layer_calls(form, most_rows, *rest)
     operation, shape = LINEAR[call.dtype](QuantizeCall(m, *first[1:])), (*sizes[:-1], call.channels)
     ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
     return ready, (shape, dense_strides(shape), dtype)
@@ -88,21 +109,17 @@ def linear(
     Layers of one shape share what is prepared. An eager model's speed is the host's, so this has
     one lookup.
     """
-    given = (*weight, *prologue, *epilogue, x, normed, None)
-    arrays, layouts, at = _arrays(given), _NO_LAYOUTS.copy(), _NO_ADDRESSES.copy()
-    layout, address, place = kind.layout, kind.address, 0
-    for array in arrays:
-        if array is not None:
-            layouts[place], at[place] = layout(array), address(array)
-        place += 1  # noqa: SIM113  # `enumerate` is slower.
-    prepared = _prepare_linear(
-        kind,
-        cache or cache_in_use(None),
-        _options(given),
-        (at[_X] | at[_NORM_WEIGHT]) % 16,
-        at[_W] % 16,
-        *layouts,
-    )
+    form, at = weight.description or _description(kind, weight)
+    if at[_W] != (address := kind.address)(weight.w) or at[_W_SCALE] != address(weight.w_scale):
+        form, at = _description(kind, weight)  # Its memory was exchanged behind its back.
+    at = at.copy()
+    first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
+    last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
+    at[_X] = address(x)
+    if keeps_norm := normed is not None:
+        at[_NORMED] = address(normed)
+    offset, in_use = (at[_X] | at[_NORM_WEIGHT]) % 16, cache or cache_in_use(None)
+    prepared = _prepare_linear(in_use, form, kind.layout(x), offset, first, last, keeps_norm)
     if prepared is None:
         return linear(kind, x.contiguous(), weight, prologue, epilogue, cache, normed)
     ready, output = prepared

@@ -14,7 +14,7 @@ from lttune.core.resources import FilePath
 from lttune.core.scheme import WIDE_ROTATION, rotation_of
 from lttune.errors import ArgumentError
 from lttune.torch.checkpoints import adopting, saving
-from lttune.torch.fusion import fused
+from lttune.torch.fusion.fusing import fuse_model
 from lttune.torch.layers import replacing
 from lttune.torch.layers.module import Int8Module, use_cache
 from lttune.torch.weight import Int8Weight
@@ -81,7 +81,7 @@ def convert(
     saving.redirect_save_pretrained(model)
     _report_share(model, kept)
     if fuse or glue:
-        fused.fuse(model, glue)
+        fuse_model(model, glue)
     return model
 
 

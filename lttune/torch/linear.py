@@ -5,18 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lttune.core.layer import FIELDS, OPTIONS, Epilogue, Prologue, Weight, parts_of
+from lttune.core.call import Operands
+from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue, Weight
 from lttune.cuda.arrays import kind_of
 from lttune.runtime.linear import linear as linear_on_gpu
 from lttune.torch import plain
 from lttune.torch.operators import autocast, is_traced, needs_gradient, operator
 
-NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()
 _KIND = kind_of(Tensor)
-_is_grad_enabled, _is_any_autocast_enabled = (
-    torch.is_grad_enabled,
-    torch._C._is_any_autocast_enabled,
-)
+_is_grad_enabled, _is_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
 
 
 def linear(
@@ -32,9 +29,9 @@ def linear(
     `cache` names a file, or is empty. In an eager call, `normed` is a contiguous tensor like x that
     gets the floats of the prologue's norm. Only a call without a norm or a gate has a gradient.
     """
-    if _is_any_autocast_enabled():
+    if _is_autocast():
         x = autocast(x)
-    if (bias := epilogue.bias) is not None and bias.dtype != x.dtype:
+    if (bias := epilogue.bias) is not None and bias.dtype not in (x.dtype, torch.float32):
         epilogue = epilogue._replace(bias=(bias := bias.float()))
     if _is_grad_enabled() and needs_gradient(x, bias):
         assert prologue.norm_weight is None and not epilogue.gate
@@ -68,19 +65,28 @@ class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
         return of_x, of_bias, None, None
 
 
+# The operator takes the fields of all three parts, one after another.
+_FIELDS = (*Weight._fields, *Prologue._fields, *Epilogue._fields)
+_DEFAULTS = Weight._field_defaults | Prologue._field_defaults | Epilogue._field_defaults
+_PROLOGUE_AT, _EPILOGUE_AT = len(Weight._fields), -len(Epilogue._fields)
+
+
+def _parts(values: tuple[Any, ...]) -> tuple[Weight, Prologue, Epilogue]:
+    new, first, last = tuple.__new__, values[_PROLOGUE_AT:_EPILOGUE_AT], values[_EPILOGUE_AT:]
+    return new(Weight, values[:_PROLOGUE_AT]), new(Prologue, first), new(Epilogue, last)
+
+
 def _real(x: Tensor, cache: str, *values: Any) -> Tensor:
-    weight, prologue, epilogue = parts_of(values)
-    if x.is_cpu and weight.w.is_cpu:
-        return plain.linear(x, weight, prologue, epilogue)
-    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache)
+    if x.is_cpu and values[0].is_cpu:
+        return plain.linear(x, *_parts(values))
+    return linear_on_gpu(_KIND, x, *_parts(values), cache)
 
 
 def _fake(x: Tensor, _cache: str, *values: Any) -> Tensor:
-    weight, _, epilogue = parts_of(values)
+    weight, _, epilogue = _parts(values)
     return x.new_empty(*x.shape[:-1], weight.w.shape[0] // (2 if epilogue.gate else 1))
 
 
-_ARGUMENTS = (f"{OPTIONS[n].__name__ if n in OPTIONS else 'Tensor?'} {n}" for n in FIELDS)
-_op = operator(
-    "int8_linear", _real, _fake, f"(Tensor x, str cache, {', '.join(_ARGUMENTS)}) -> Tensor"
-)
+_TYPES = ("Tensor?" if n in Operands._fields else type(_DEFAULTS[n]).__name__ for n in _FIELDS)
+_ARGUMENTS = ", ".join(map("{} {}".format, _TYPES, _FIELDS))
+_op = operator("int8_linear", _real, _fake, f"(Tensor x, str cache, {_ARGUMENTS}) -> Tensor")

@@ -47,7 +47,9 @@ def upgrade_state(layer: nn.Module, name: str, state: dict[str, Any], prefix: st
             raise ArgumentError(f"it holds floats, and so cannot have a {name}_scale")
         values = values.to(old.qdata.dtype)
     stored = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-    new = _weight(stored | {name: values}, name, old.dtype, old.per_tensor, old.sums is not None)
+    new = _weight(
+        stored | {name: values}, name, old.dtype, old.held.per_tensor, old.sums is not None
+    )
     state[prefix + name] = new.T if old.order == "kn" else new
     del state[f"{prefix}{name}_scale"]
     if not any(f"{prefix}{other}_scale" in state for other in layer._parameters):
@@ -88,7 +90,7 @@ def _blank_owner(base: type, _children: Any) -> Any:
         hooks = module._load_state_dict_post_hooks
         for key in [key for key, hook in hooks.items() if hook is _rejoin]:
             del hooks[key]
-        import_module("lttune.torch.fusion.fused").fuse_module(module, is_glued)
+        import_module("lttune.torch.fusion.fusing").fuse_module(module, is_glued)
 
     return object.__new__(type(base.__name__, (base,), {"__setstate__": set_state}))
 

@@ -58,7 +58,11 @@ def rotated(x: Tensor, rotation: int, back: bool = False, as_kernel: bool = Fals
     cuda_src/operands/rotation.cuh does.
     """
     k, is_wide = x.shape[-1], rotation == WIDE_ROTATION
-    if not rotation or not x.numel() or not (length := k - k % (WIDE_GROUP if is_wide else rotation)):
+    if (
+        not rotation
+        or not x.numel()
+        or not (length := k - k % (WIDE_GROUP if is_wide else rotation))
+    ):
         return x.float()
     columns = x.reshape(-1, k).T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     part, places = columns[:length], torch.arange(length, device=x.device)[:, None]

@@ -11,7 +11,7 @@ from lttune.cache.lookup import Cache
 from lttune.core.resources import FilePath, user_path
 from lttune.runtime import caches
 from lttune.runtime.ready import waiting
-from lttune.torch.fusion.fused import joined_calls
+from lttune.torch.fusion.fusing import joined_calls
 from lttune.torch.layers.experts import Int8Experts
 from lttune.torch.layers.module import layers_of, use_cache
 from lttune.torch.weight import held

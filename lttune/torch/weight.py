@@ -8,18 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lttune.core.layer import Epilogue, Weight
+from lttune.core.layer import Epilogue, KeptWeight, Weight
 from lttune.cuda.arrays import dense_strides
 from lttune.errors import ArgumentError
 from lttune.torch import plain, terms
 from lttune.torch.linear import linear
 from lttune.torch.operators import needs_gradient
 
-aten = torch.ops.aten
+aten, _is_compiling = torch.ops.aten, torch.compiler.is_compiling
 _X_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# The attributes that hold the fields of a Weight.
+# The names under which it shows the tensors of a Weight.
 _TENSORS = ("qdata", "scale", "sums", "input_scale", "input_zero_point")
-_HELD = (*_TENSORS, "per_tensor", "rotation")
 
 
 class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
@@ -30,13 +29,13 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     with its own sizes and strides over the same values, so that a write through it is not lost.
     """
 
-    qdata: Tensor  # int8, or e4m3 from a checkpoint that has that.
-    scale: Tensor
-    sums: Tensor | None
-    input_scale: Tensor | None
-    input_zero_point: Tensor | None
-    per_tensor: bool
-    rotation: int
+    held: Weight
+    qdata = property(lambda self: self.held.w, doc="int8, or e4m3 from a checkpoint that has that.")
+    scale = property(lambda self: self.held.w_scale)
+    sums = property(lambda self: self.held.w_sums)
+    input_scale = property(lambda self: self.held.x_scale)
+    input_zero_point = property(lambda self: self.held.x_zero_point)
+    rotation = property(lambda self: self.held.rotation)
     order: str  # "nk" if it shows all of qdata, "kn" if that transposed, and empty for other views.
     share: Any  # Its place in a matrix that holds its siblings too.
     _floats: Tensor | None = None
@@ -64,13 +63,13 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
             raise ArgumentError(f"a weight takes floats, not {values.dtype} {list(values.shape)}")
         floats = _dense(values.T if self.order == "kn" else values)
         w, w_scale = terms.quantized(floats, self.rotation, self.qdata.dtype)
-        given = held(self)._replace(w=w, w_scale=w_scale)
+        given = self.held._replace(w=w, w_scale=w_scale)
         new = Int8Weight.of(given, values.dtype, self.sums is not None)
         return new.T if self.order == "kn" else new
 
     def moved(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
         """With each of its tensors as `move` gives it."""
-        new = tree_map_only(Tensor, move, held(self))
+        new = Weight(*(move(part) if isinstance(part, Tensor) else part for part in self.held))
         return wrap(new._replace(w=terms.padded(new.w)), dtype or self.dtype, self)
 
     def dequantize(self) -> Tensor:
@@ -188,7 +187,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
             whole.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs
         )
         with torch.inference_mode(self.is_inference()):  # A view shares its base's version counter.
-            return tree_map_only(Tensor, lambda view: wrap(held(self), self.dtype, view), views)
+            return tree_map_only(Tensor, lambda view: wrap(self.held, self.dtype, view), views)
 
     @property
     def data(self) -> Any:
@@ -199,7 +198,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         """PyTorch alone would take the new sizes and device, and leave the old values."""
         Tensor.data.__set__(self, new := self.holding(values))
         if new.qdata is not self.qdata:
-            vars(self).update(zip(_HELD, held(new), strict=True), share=None)
+            self.held, self.share = new.held, None
 
     # Whoever calls these wants memory that holds floats.
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -229,7 +228,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         if not self.order:
             return self.dequantize().__reduce_ex__(_)  # type: ignore[no-any-return]
         is_parameter = isinstance(self, nn.Parameter)
-        return _rebuild, (held(self)._asdict(), self.dtype, self.order, is_parameter)
+        return _rebuild, (self.held._asdict(), self.dtype, self.order, is_parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         rebuild, arguments = self.__reduce_ex__(None)
@@ -238,7 +237,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     # These two let torch.compile trace code that reads it.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [name for name in _TENSORS if getattr(self, name) is not None]
-        return names, (self.per_tensor, self.rotation, self.dtype, self.storage_offset())
+        return names, (*self.held[len(_TENSORS) :], self.dtype, self.storage_offset())
 
     @staticmethod
     def __tensor_unflatten__(tensors: Any, rest: Any, shape: Any, strides: Any) -> Any:
@@ -247,15 +246,10 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
 
 
 def held(weight: Int8Weight) -> Weight:
-    return Weight(
-        weight.qdata,
-        weight.scale,
-        weight.sums,
-        weight.input_scale,
-        weight.input_zero_point,
-        weight.per_tensor,
-        weight.rotation,
-    )
+    """For a layer's call. torch.export sees a tensor only if it is read by its own name."""
+    if _is_compiling() and not torch.compiler.is_dynamo_compiling():
+        return Weight(*(getattr(weight, name) for name in _TENSORS), *weight.held[len(_TENSORS) :])
+    return weight.held
 
 
 def wrap(weight: Weight, dtype: torch.dtype, view: Tensor | None = None) -> Any:
@@ -268,7 +262,7 @@ def _wrap(weight: Weight, dtype: torch.dtype, shape: Any, strides: Any, offset: 
     new = Tensor._make_wrapper_subclass(
         Int8Weight, shape, strides, offset, dtype=dtype, device=weight.w.device
     )
-    vars(new).update(zip(_HELD, weight, strict=True), share=None)
+    new.held, new.share = KeptWeight(*weight), None
     whole, own = weight.w.shape, (tuple(shape), tuple(strides))
     dense = dense_strides(tuple(whole))
     orders = ("nk", (tuple(whole), dense)), ("kn", (tuple(whole)[::-1], dense[::-1]))
@@ -277,7 +271,7 @@ def _wrap(weight: Weight, dtype: torch.dtype, shape: Any, strides: Any, offset: 
 
 
 def _form(weight: Int8Weight) -> tuple[Any, ...]:
-    return weight.order, weight.shape, held(weight).scheme
+    return weight.order, weight.shape, weight.held.scheme
 
 
 def _dense(tensor: Tensor) -> Tensor:

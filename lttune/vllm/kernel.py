@@ -11,11 +11,11 @@ from vllm.model_executor.kernels.linear import (
 )
 from vllm.platforms import PlatformEnum
 
-from lttune.core.layer import Epilogue, Weight
+from lttune.core.layer import NO_PROLOGUE, Epilogue, Weight
 from lttune.cuda import nvrtc
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS
 from lttune.errors import ArgumentError, Error, SetupError
-from lttune.torch.linear import NO_PROLOGUE, linear
+from lttune.torch.linear import linear
 from lttune.vllm import fp8, log
 from lttune.vllm.coverage import Product
 from lttune.vllm.releases import CutlassFp8Kernel, Int8Kernel

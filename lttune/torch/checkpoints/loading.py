@@ -9,7 +9,7 @@ from lttune.core.resources import FilePath, user_path
 from lttune.errors import FileError, SetupError
 from lttune.torch.checkpoints import adopting
 from lttune.torch.checkpoints.saving import redirect_save_pretrained
-from lttune.torch.fusion import fused
+from lttune.torch.fusion.fusing import fuse_model
 from lttune.torch.layers.module import use_cache
 
 # The arguments of `from_pretrained` that say where the files are, and so config.json too.
@@ -59,7 +59,7 @@ def load(
     use_cache(model, cache)
     redirect_save_pretrained(model)
     if fuse or glue:
-        fused.fuse(model, glue)
+        fuse_model(model, glue)
     return (model, info) if wants_info else model
 
 

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lttune.core.layer import KeptWeight
 from lttune.core.scheme import ROW_BYTES
 from lttune.torch import terms
 from lttune.torch.layers.int8 import Dense, Int8Linear
-from lttune.torch.layers.module import INT8_WEIGHTS, parameters_of
+from lttune.torch.layers.module import parameters_of
 from lttune.torch.layers.stock import is_watched
-from lttune.torch.weight import held, wrap
+from lttune.torch.weight import wrap
 
-_FORWARD = Dense.forward
 _BY_CHANNEL = ("w", "w_scale", "w_sums")
-_is_compiling = torch.compiler.is_compiling
 
 
 class Share(NamedTuple):
@@ -32,12 +31,14 @@ class Join:
     """
 
     def __init__(self, layers: Sequence[Int8Linear]) -> None:
-        parts = [held(layer.weight) for layer in layers]
+        parts = [layer.weight.held for layer in layers]
         self.sizes = [len(part.w) for part in parts]
         names = [name for name in _BY_CHANNEL if getattr(parts[0], name) is not None]
         wholes = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
         wholes["w"] = terms.padded(wholes["w"])
-        self.weight, self.bias = parts[0]._replace(**wholes), joined_bias(layers, self.sizes)
+        self.weight = KeptWeight(*parts[0]._replace(**wholes))
+        self.bias = joined_bias(layers, self.sizes)
+        self.takes_norm = not (self.weight.per_tensor or self.weight.scheme.static)
         start = 0
         for place, (layer, part) in enumerate(zip(layers, parts, strict=True)):
             rows = slice(start, start := start + len(part.w))
@@ -68,23 +69,20 @@ def joined_bias(layers: Sequence[nn.Module], sizes: list[int]) -> Tensor | None:
     return torch.cat([a if b is None else b.detach() for b, a in zip(biases, absent, strict=True)])
 
 
-def join_of(layers: Sequence[Any]) -> Join | None:
+def join_of(layers: Sequence[Any], is_compiling: bool = False) -> Join | None:
     """None once a sibling has been replaced, hooked, patched or given other tensors."""
-    join, is_compiling = None, _is_compiling()
-    for place, layer in enumerate(layers):
+    join, place = None, -1
+    for layer in layers:
         if not isinstance(layer, Dense) or is_watched(layer):
             return None
-        given = parameters_of(layer)
-        if not isinstance(weight := given.get("weight"), INT8_WEIGHTS) or "bias" not in given:
-            return None
-        if (share := weight.share) is None or share.place != place:
-            return None
-        # A compiler has no addresses, so a compiled model joins the biases at each call.
-        if not is_compiling and (
-            share.bias_address != _address(given["bias"]) or type(layer).forward is not _FORWARD
-        ):
+        given = parameters_of(layer) if is_compiling else layer._parameters
+        share = getattr(given.get("weight"), "share", None)
+        if share is None or share.place != (place := place + 1) or "bias" not in given:
             return None
         if (join := join or share.join) is not share.join:
+            return None
+        # A compiler has no addresses, so a compiled model joins the biases at each call.
+        if not is_compiling and share.bias_address != _address(given["bias"]):
             return None
     return join
 
@@ -93,10 +91,8 @@ def _kind(layer: Any) -> Hashable:
     """What layers must have in common to share a GEMM. None for a module that cannot."""
     if type(layer) is not Int8Linear or not layer.int8_weights() or layer.weight.is_meta:
         return None
-    weight = held(layer.weight)
-    static = tuple(
-        term.item() for term in (weight.x_scale, weight.x_zero_point) if term is not None
-    )
+    weight = layer.weight.held
+    static = tuple(t.item() for t in (weight.x_scale, weight.x_zero_point) if t is not None)
     return weight.w.shape[1], weight.w.device, weight.scheme, static
 
 

@@ -1,31 +1,22 @@
 """The int8 linear layer."""
 
-import threading
 from abc import ABCMeta
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lttune.core.layer import Epilogue, Weight
+from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Weight
 from lttune.core.resources import FilePath
 from lttune.core.scheme import WIDE_ROTATION, rotation_of
 from lttune.errors import ArgumentError
 from lttune.runtime import caches, choice, explaining
 from lttune.torch import terms
 from lttune.torch.layers.module import INT8_WEIGHTS, Int8Module, parameters_of
-from lttune.torch.linear import NO_EPILOGUE, NO_PROLOGUE, linear
+from lttune.torch.linear import linear
 from lttune.torch.weight import Int8Weight, held
 
-
-class _Shares(threading.local):
-    """What a fused module that this thread is in has computed for its layers, and from which x."""
-
-    def __init__(self) -> None:
-        self.now: tuple[Tensor, dict[nn.Module, Tensor]] | None = None
-
-
-shares, _is_grad_enabled = _Shares(), torch.is_grad_enabled
+_is_grad_enabled = torch.is_grad_enabled
 
 
 class Dense(Int8Module):
@@ -43,8 +34,6 @@ class Dense(Int8Module):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if (ready := shares.now) is not None and ready[0] is x and self in ready[1]:
-            return ready[1].pop(self)
         given = parameters_of(self)  # As attributes, they would cost a microsecond each.
         weight = given.get("weight")
         if (

@@ -13,9 +13,7 @@ from lttune.torch.layers.int8 import Dense, Int8Linear, own_copy
 from lttune.torch.layers.module import Int8Module
 from lttune.torch.weight import Int8Weight
 
-# These spell a linear layer out.
-_LINEARS = ("Linear", "Conv1D", "FalconLinear")
-# All that any other subclass of nn.Linear may define.
+# All that a subclass of nn.Linear may define.
 _HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
 
 
@@ -25,13 +23,15 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def _is_linear(kind: type) -> bool:
+    if stock.stock_name(kind) in ("Conv1D", "FalconLinear"):  # These spell a linear layer out.
+        return True
     # nn.MultiheadAttention holds one of the latter, and never calls it.
     if not issubclass(kind, nn.Linear) or issubclass(kind, NonDynamicallyQuantizableLinear):
-        return stock.stock_name(kind) in _LINEARS
+        return False
     return all(
         name in _HARMLESS_METHODS or not (inspect.isroutine(member) or isinstance(member, property))
         for base in kind.__mro__
-        if base not in nn.Linear.__mro__ and stock.stock_name(base) not in _LINEARS
+        if base not in nn.Linear.__mro__
         for name, member in vars(base).items()
     )
 

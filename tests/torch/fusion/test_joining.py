@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lttune.torch import Int8Linear, convert, plain
-from lttune.torch.fusion.fused import joined_calls
+from lttune.torch.fusion.fusing import joined_calls
 from tests.torch.models import FAMILIES, SCHEMES, logits, tiny, transformers, with_scheme
 
 # qkv, o, gate-up and down, in each of two blocks.
