@@ -49,7 +49,7 @@ __device__ inline Piece rotated_narrow(Piece piece) {
 //
 // Their inputs are float16, scaled so that the largest is below 2^-5. A float16 is a multiple of
 // 2^-24, so any sum of 32 fits in float32's 24 bits. The sums are therefore exact, and the same on
-// every GPU and on the CPU. Only the two conversions round, some 16 times more finely than int8.
+// every GPU and on the CPU. Only the two conversions round, about ten times more finely than int8.
 //
 // With lane = 4g + t, a lane holds the pieces (g + 8j, t) for j < 4: piece t of group g + 8j.
 

@@ -20,8 +20,6 @@ class Weight(NamedTuple):
     per_tensor: bool = False
     rotation: int = 0  # The one that w has had, and that x therefore gets.
 
-    description = None  # type: ignore[misc]  # No field: see KeptWeight.
-
     @property
     def scheme(self) -> Scheme:
         static, asymmetric = self.x_scale is not None, self.w_sums is not None
@@ -31,6 +29,8 @@ class Weight(NamedTuple):
 
 class KeptWeight(Weight):
     """One that a layer holds. Its arrays stay in place, so the runtime describes it only once."""
+
+    description: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KeptWeight, tuple(self)

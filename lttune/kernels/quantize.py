@@ -102,6 +102,10 @@ def _threads(gpu: Gpu, call: QuantizeCall) -> int:
     return two_each if are_few or call.norm else four_each
 
 
+def SMEM() -> int:
+    return 0
+
+
 def AHEAD(gpu: Gpu, call: QuantizeCall) -> int:
     return 0
 
@@ -109,7 +113,7 @@ def AHEAD(gpu: Gpu, call: QuantizeCall) -> int:
 @lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
 def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
     """`arrays` names those whose addresses each launch gives."""
-    function = Function(gpu, build(call), _threads(gpu, call), dependent=True)
+    function = Function(gpu, build(call), _threads(gpu, call), SMEM(), dependent=True)
     range_count = min(call.m, _MAX_RANGES)
     late = tuple([f"{name}.data" if name in _STATIC_TERMS else name for name in arrays])
     fields: dict[str, float] = {name: 0 for name in _ARRAYS if name not in arrays}

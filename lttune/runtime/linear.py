@@ -109,7 +109,7 @@ def linear(
     Layers of one shape share what is prepared. An eager model's speed is the host's, so this has
     one lookup.
     """
-    form, at = weight.description or _description(kind, weight)
+    form, at = getattr(weight, "description", None) or _description(kind, weight)
     if at[_W] != (address := kind.address)(weight.w) or at[_W_SCALE] != address(weight.w_scale):
         form, at = _description(kind, weight)  # Its memory was exchanged behind its back.
     at = at.copy()

@@ -106,14 +106,8 @@ def _adapters(model: nn.Module) -> list[Any]:
     """The parts that peft trains, swaps and saves. Its wrappers list them."""
     listed = ((m, getattr(type(m), "adapter_layer_names", ())) for m in model.modules())
     found = [getattr(module, name, None) for module, names in listed for name in names]
-    return [
-        *found,
-        *(
-            module._modules.get("prompt_encoder")
-            for module in model.modules()
-            if hasattr(module, "peft_config")
-        ),
-    ]
+    wrappers = (module for module in model.modules() if hasattr(module, "peft_config"))
+    return found + [wrapper._modules.get("prompt_encoder") for wrapper in wrappers]
 
 
 def _skipped(model: nn.Module, patterns: Collection[str]) -> set[str]:

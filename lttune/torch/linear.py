@@ -1,5 +1,6 @@
 """The int8 linear function, and the operator that stands for it in a traced program."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue, Weig
 from lttune.cuda.arrays import kind_of
 from lttune.runtime.linear import linear as linear_on_gpu
 from lttune.torch import plain
-from lttune.torch.operators import autocast, is_traced, needs_gradient, operator
+from lttune.torch.operators import WithGradient, autocast, is_traced, needs_gradient, operator
 
 _KIND = kind_of(Tensor)
 _is_grad_enabled, _is_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
@@ -35,7 +36,8 @@ def linear(
         epilogue = epilogue._replace(bias=(bias := bias.float()))
     if _is_grad_enabled() and needs_gradient(x, bias):
         assert prologue.norm_weight is None and not epilogue.gate
-        return _WithGradient.apply(x, bias, weight, cache)
+        run = partial(linear, x, weight, prologue, epilogue, cache)
+        return WithGradient.apply(x, bias, run, partial(_gradients, weight, bias is not None))
     if is_traced(x):
         return _op(x, cache, *weight, *prologue, *epilogue)
     if x.is_cpu and weight.w.is_cpu:
@@ -43,26 +45,11 @@ def linear(
     return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache, normed)
 
 
-class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
-    """The gradient is that of the float layer with the dequantised weight."""
-
-    @staticmethod
-    def forward(x: Tensor, bias: Tensor | None, weight: Weight, cache: str) -> Tensor:
-        return linear(x, weight, NO_PROLOGUE, Epilogue(bias), cache)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
-        context.save_for_backward(inputs[2].w, inputs[2].w_scale)
-        context.rotation, context.has_bias = inputs[2].rotation, inputs[1] is not None
-
-    @staticmethod
-    def backward(context: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
-        w, w_scale = context.saved_tensors
-        # Rotating the product back costs far less than rotating the weight back.
-        of_rotated = of_y @ (w.float() * w_scale[:, None]).to(of_y.dtype)
-        of_x = plain.rotated(of_rotated, context.rotation, back=True).to(of_y.dtype)
-        of_bias = of_y.reshape(-1, len(w)).sum(0) if context.has_bias else None
-        return of_x, of_bias, None, None
+def _gradients(weight: Weight, has_bias: bool, of_y: Tensor) -> Any:
+    # Rotating the product back costs far less than rotating the weight back.
+    of_rotated = of_y @ (weight.w.float() * weight.w_scale[:, None]).to(of_y.dtype)
+    of_x = plain.rotated(of_rotated, weight.rotation, back=True).to(of_y.dtype)
+    return of_x, of_y.reshape(-1, len(weight.w)).sum(0) if has_bias else None
 
 
 # The operator takes the fields of all three parts, one after another.

@@ -10,27 +10,27 @@ import torch
 from torch import Tensor, nn
 
 from lttune.core.layer import Weight
+from lttune.core.scheme import Scheme
 from lttune.errors import ArgumentError
 from lttune.torch import terms
 from lttune.torch.weight import Int8Weight
 
-_INPUT_TERMS = ("input_scale", "input_zero_point")
+_SHARED_TERMS = ("rotation_block", "input_scale", "input_zero_point")
 
 
-def _weight(
-    stored: dict[str, Tensor], name: str, dtype: Any, per_tensor: bool, asymmetric: bool
-) -> Any:
-    mark, static = stored.get("rotation_block"), [stored.get(term) for term in _INPUT_TERMS]
+def _weight(stored: dict[str, Tensor], name: str, dtype: Any, like: Scheme) -> Any:
+    """`like` gives what was never stored."""
+    mark, x_scale, zero_point = map(stored.get, _SHARED_TERMS)
     rotation = 0 if mark is None else 64 if mark.is_meta else int(mark)
-    given = Weight(stored[name], stored[f"{name}_scale"], None, *static, per_tensor, rotation)
-    return Int8Weight.of(given, dtype, asymmetric and static[0] is None)
+    inputs = x_scale, zero_point, like.per_tensor, rotation
+    given = Weight(stored[name], stored[f"{name}_scale"], None, *inputs)
+    return Int8Weight.of(given, dtype, like.asymmetric and x_scale is None)
 
 
 def exact_bias(bias: Tensor, dtype: torch.dtype) -> Tensor:
     """A bias was float32. It stays so where the model's dtype would round it."""
-    return (
-        bias.to(dtype) if bias.is_meta or torch.equal(bias.to(dtype).to(bias.dtype), bias) else bias
-    )
+    is_exact = bias.is_meta or torch.equal(bias.to(dtype).to(bias.dtype), bias)
+    return bias.to(dtype) if is_exact else bias
 
 
 def upgrade_state(layer: nn.Module, name: str, state: dict[str, Any], prefix: str) -> None:
@@ -47,13 +47,11 @@ def upgrade_state(layer: nn.Module, name: str, state: dict[str, Any], prefix: st
             raise ArgumentError(f"it holds floats, and so cannot have a {name}_scale")
         values = values.to(old.qdata.dtype)
     stored = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-    new = _weight(
-        stored | {name: values}, name, old.dtype, old.held.per_tensor, old.sums is not None
-    )
+    new = _weight(stored | {name: values}, name, old.dtype, old.held.scheme)
     state[prefix + name] = new.T if old.order == "kn" else new
     del state[f"{prefix}{name}_scale"]
     if not any(f"{prefix}{other}_scale" in state for other in layer._parameters):
-        for term in "rotation_block", *_INPUT_TERMS:
+        for term in _SHARED_TERMS:
             state.pop(prefix + term, None)
     if "bias" in stored and layer._parameters.get("bias") is not None:
         state[f"{prefix}bias"] = bias = exact_bias(stored["bias"], layer.bias.dtype)
@@ -67,14 +65,14 @@ def upgrade_layer(layer: nn.Module) -> None:
         return
     layer._buffers.clear()
     _, dtype, transposed = notes.pop("replaces", None) or ("", torch.float32, False)
-    flags = notes.pop("per_tensor", False), "w_sums" in stored
+    like = Scheme(per_tensor=notes.pop("per_tensor", False), asymmetric="w_sums" in stored)
     for name in "rotate", "joined_features":
         notes.pop(name, None)
     if transposed:
         layer.__class__ = import_module("lttune.torch.layers.conv1d").Int8Conv1D
     layer.cache = layer.cache
     for name in names:
-        weight = _weight(stored, name, dtype, *flags)
+        weight = _weight(stored, name, dtype, like)
         setattr(layer, name, weight.T if transposed else weight)
     if "weight" in names:
         bias = nn.Parameter(exact_bias(stored["bias"], dtype), False) if "bias" in stored else None
@@ -87,27 +85,23 @@ def _blank_owner(base: type, _children: Any) -> Any:
     def set_state(module: nn.Module, state: dict[str, Any]) -> None:
         module.__class__, is_glued = base, bool(state.pop("_glued", None))
         module.__setstate__(state)
-        hooks = module._load_state_dict_post_hooks
-        for key in [key for key, hook in hooks.items() if hook is _rejoin]:
-            del hooks[key]
         import_module("lttune.torch.fusion.fusing").fuse_module(module, is_glued)
 
     return object.__new__(type(base.__name__, (base,), {"__setstate__": set_state}))
 
 
 def _rejoin(*_: Any) -> None:
-    """Pickles name it, and `_blank_owner` removes it."""
-
-
-def _plain_tuple(name: str, count: int) -> type:
-    return namedtuple(name, [f"field_{place}" for place in range(count)])
+    """A hook of such modules, which now has nothing to do."""
 
 
 # The modules that only pickles still name, and what they name in them.
-for _module, _names in {
-    "layers.owners": {"Replaced": _plain_tuple("Replaced", 3)},
-    "fusion.siblings": {"Child": _plain_tuple("Child", 6)},
+_GONE: dict[str, dict[str, Any]] = {
+    "layers.owners": {"Replaced": namedtuple("Replaced", "name dtype transposed")},
+    "fusion.siblings": {
+        "Child": namedtuple("Child", "name kind is_activation gate is_norm normed")
+    },
     "fusion.owning": {"_blank_owner": _blank_owner, "_rejoin": _rejoin},
-}.items():
+}
+for _module, _names in _GONE.items():
     sys.modules[f"lttune.torch.{_module}"] = _alias = ModuleType(f"lttune.torch.{_module}")
     vars(_alias).update(_names)

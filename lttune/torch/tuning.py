@@ -14,7 +14,6 @@ from lttune.runtime.ready import waiting
 from lttune.torch.fusion.fusing import joined_calls
 from lttune.torch.layers.experts import Int8Experts
 from lttune.torch.layers.module import layers_of, use_cache
-from lttune.torch.weight import held
 from lttune.tuning import api
 from lttune.workloads.grids import paddle_ms
 
@@ -46,7 +45,7 @@ def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], object]]:
     gemms: dict[_Gemm, Callable[[Tensor], object]] = {}
     for layers, run in calls:
         first = layers[0]
-        if not (weights := [held(weight) for weight in first.int8_weights().values()]):
+        if not (weights := [weight.held for weight in first.int8_weights().values()]):
             continue
         device, kind = weights[0].w.device, (weights[0].scheme, first.cache)
         if isinstance(first, Int8Experts):

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lttune.core.layer import Epilogue, KeptWeight, Weight
 from lttune.cuda.arrays import dense_strides
@@ -59,8 +60,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         """The weight that takes this one's place: `values` if it can, or else their like."""
         if isinstance(values, Int8Weight) and values.order == self.order:
             return values
-        if not terms.is_wide(values) or values.dim() != self.dim():
-            raise ArgumentError(f"a weight takes floats, not {values.dtype} {list(values.shape)}")
+        _check_floats(values)
         floats = _dense(values.T if self.order == "kn" else values)
         w, w_scale = terms.quantized(floats, self.rotation, self.qdata.dtype)
         given = self.held._replace(w=w, w_scale=w_scale)
@@ -69,7 +69,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
 
     def moved(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
         """With each of its tensors as `move` gives it."""
-        new = Weight(*(move(part) if isinstance(part, Tensor) else part for part in self.held))
+        new = Weight._make(move(part) if isinstance(part, Tensor) else part for part in self.held)
         return wrap(new._replace(w=terms.padded(new.w)), dtype or self.dtype, self)
 
     def dequantize(self) -> Tensor:
@@ -79,10 +79,8 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     def _rows(self) -> tuple[Tensor, slice]:
         """The floats of the rows that this view reaches, and which rows those are."""
         first, k = self.storage_offset(), self.qdata.shape[-1]
-        last = first + sum(
-            (n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True)
-        )
-        rows = slice(first // k, last // k + 1)
+        reach = sum((n - 1) * step for n, step in zip(self.shape, self.stride(), strict=True))
+        rows = slice(first // k, (first + reach) // k + 1)
         scaled = self.qdata.flatten(0, -2)[rows].float() * self.scale.flatten()[rows, None]
         return plain.rotated(scaled, self.rotation, back=True).to(self.dtype).contiguous(), rows
 
@@ -90,9 +88,13 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         offset = self.storage_offset() - rows.start * self.qdata.shape[-1]
         return floats.as_strided(self.shape, self.stride(), offset)
 
-    def _write(self, change: Callable[[Tensor], object]) -> None:
+    def _write(self, op: Any, given: tuple[Any, dict[str, Any]]) -> None:
         before, rows = self._rows()
-        change(self._view_of(after := before.clone(), rows))
+        floats = self._view_of(after := before.clone(), rows)
+        args, kwargs = tree_map_only(
+            Int8Weight, lambda w: floats if w is self else _dense(w), given
+        )
+        op(*args, **kwargs)
         w, scale = self.qdata.flatten(0, -2)[rows], self.scale.flatten()[rows]
         new_w, new_scale = terms.quantized(after, self.rotation, w.dtype)
         is_same = (after == before).all(1)
@@ -101,93 +103,55 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         if self.sums is not None:
             self.sums.flatten()[rows] = w.sum(1)
 
-    def _copy(self, source: Tensor) -> None:
-        """The values of a weight of the same kind keep their bits."""
-        if isinstance(source, Int8Weight) and self.order and _form(source) == _form(self):
-            for name in "qdata", "scale", "sums":
-                if (own := getattr(self, name)) is not None:
-                    own.copy_(getattr(source, name))
-        elif source.is_floating_point() and source.element_size() > 1:
-            self._write(lambda floats: floats.copy_(_dense(source)))
-        else:
-            raise ArgumentError(f"a weight takes floats, not {source.dtype}; its own are in qdata")
-
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if function is nn.functional.linear:
-                given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
-                x, w = given["input"], given["weight"]
-                is_whole = isinstance(w, cls) and w.order == "nk" and w.dim() == 2
-                if (
-                    is_whole
-                    and not isinstance(x, cls)
-                    and x.dtype in _X_DTYPES
-                    and not needs_gradient(w)
-                ):
-                    return linear(x, held(w), epilogue=Epilogue(given.get("bias")))
-            return function(*args, **(kwargs or {}))
+            return (_linear if function is functional.linear else function)(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
-        # Under inference_mode, such operators as `to` and `linear` arrive whole.
-        if (
-            op is not aten.is_pinned.default
-            and (result := op.decompose(*args, **kwargs)) is not NotImplemented
-        ):
+        kwargs = kwargs or {}
+        if op is aten.is_pinned.default:
+            return args[0].qdata.is_pinned()
+        # Under inference_mode, such operators as `to` and `matmul` arrive whole.
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if (
-            isinstance(first, cls)
-            and (result := first._kept(op, args[1:], kwargs)) is not NotImplemented
-        ):
-            return result
-        names = [argument.name for argument in op._schema.arguments]
-        given = dict(zip(names, args, strict=False)) | kwargs
+        if isinstance(args[0], cls) and (result := args[0]._kept(op, args[1:], kwargs)) is not None:
+            return result if op._schema.returns else None
+        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
         changed = (a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
-        targets = [given.get(name) for name in changed]
-        targets = [t for each in targets for t in (each if isinstance(each, list) else [each])]
-        if not (targets := [target for target in targets if isinstance(target, cls)]):
-            args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+        targets = [t for t in tree_leaves([*map(given.get, changed)]) if isinstance(t, cls)]
+        if not targets:
+            args, kwargs = tree_map_only(cls, _dense, (args, kwargs))
             return op(*args, **kwargs)
         if len(targets) > 1 or torch.Tag.inplace_view in op.tags:
             raise ArgumentError(f"{op} cannot change an int8 weight; give its layer to skip")
-
-        def change(floats: Tensor) -> None:
-            def own(weight: Int8Weight) -> Tensor:
-                return floats if weight is targets[0] else weight.dequantize()
-
-            given_args, given_kwargs = tree_map_only(cls, own, (args, kwargs))
-            op(*given_args, **given_kwargs)
-
-        targets[0]._write(change)
+        targets[0]._write(op, (args, kwargs))
         return targets[0] if op._schema.returns else None
 
     def _kept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The operators that need no floats."""
-        if op is aten.copy_.default:
-            self._copy(args[0])
-            return self
-        if op is aten.is_pinned.default:
-            return self.qdata.is_pinned()
-        if op in (aten._pin_memory.default, aten.record_stream.default):
-            moved = self.moved(lambda t: t if (new := op(t, *args, **kwargs)) is None else new)
-            return moved if op._schema.returns else None
-        if (
-            op is aten._to_copy.default
-            and self.order
-            and terms.is_wide(dtype := kwargs.get("dtype") or self.dtype)
-        ):
+        """The result of an operator that needs no floats, or None."""
+        if op is aten.copy_.default and isinstance(args[0], Int8Weight):
+            if self.order and _form(args[0]) == _form(self):
+                for own, given in zip(self.held[:3], args[0].held, strict=False):
+                    if own is not None:
+                        own.copy_(given)
+                return self
+        elif op is aten.copy_.default:
+            _check_floats(args[0])
+        elif op in (aten._pin_memory.default, aten.record_stream.default):
+            return self.moved(lambda t: t if (new := op(t, *args, **kwargs)) is None else new)
+        elif op is aten._to_copy.default and self.order and self._floats is None:
             place = {name: kwargs[name] for name in ("device", "non_blocking") if name in kwargs}
-            return self.moved(lambda tensor: op(tensor, **place), dtype)
-        if not op.is_view or op is aten.view.dtype:
-            return NotImplemented
-        whole = torch.empty(self.qdata.numel(), dtype=self.dtype, device="meta")
-        views = op(
-            whole.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs
-        )
-        with torch.inference_mode(self.is_inference()):  # A view shares its base's version counter.
-            return tree_map_only(Tensor, lambda view: wrap(self.held, self.dtype, view), views)
+            if terms.is_wide(dtype := kwargs.get("dtype") or self.dtype):
+                return self.moved(lambda tensor: op(tensor, **place), dtype)
+        elif op.is_view and op is not aten.view.dtype:
+            whole = torch.empty(self.qdata.numel(), dtype=self.dtype, device="meta")
+            own = whole.as_strided(self.shape, self.stride(), self.storage_offset())
+            with torch.inference_mode(self.is_inference()):  # A view shares its base's version.
+                views = op(own, *args, **kwargs)
+                return tree_map_only(Tensor, lambda view: wrap(self.held, self.dtype, view), views)
+        return None
 
     @property
     def data(self) -> Any:
@@ -211,18 +175,16 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         return self.dequantize().tolist()
 
     def storage(self) -> Any:
-        """A copy of its floats as they first were. Libraries that save a state_dict compare such
-        addresses to find tied tensors, by when they have changed the folder: too late to refuse."""
-        self._floats = self.contiguous().cpu() if self._floats is None else self._floats
+        """That of a copy of its floats, which safetensors then finds at `data_ptr`."""
+        floats = self.contiguous()
+        self._floats = floats.cpu() if self._floats is None else self._floats.copy_(floats)
         return self._floats.untyped_storage()
 
     def data_ptr(self) -> Any:
         return super().data_ptr() if self._floats is None else self._floats.data_ptr()
 
     def __repr__(self, **_: Any) -> str:
-        return (
-            f"Int8Weight({list(self.shape)}, {self.dtype}, {self.device}, rotation={self.rotation})"
-        )
+        return f"Int8Weight({list(self.shape)}, {self.dtype}, rotation={self.rotation})"
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         if not self.order:
@@ -263,11 +225,22 @@ def _wrap(weight: Weight, dtype: torch.dtype, shape: Any, strides: Any, offset: 
         Int8Weight, shape, strides, offset, dtype=dtype, device=weight.w.device
     )
     new.held, new.share = KeptWeight(*weight), None
-    whole, own = weight.w.shape, (tuple(shape), tuple(strides))
-    dense = dense_strides(tuple(whole))
-    orders = ("nk", (tuple(whole), dense)), ("kn", (tuple(whole)[::-1], dense[::-1]))
-    new.order = next((order for order, layout in orders if layout == own and not offset), "")
+    whole = [*zip(weight.w.shape, dense_strides(tuple(weight.w.shape)), strict=True)]
+    own = None if offset else [*zip(shape, strides, strict=True)]
+    new.order = "nk" if own == whole else "kn" if own == whole[::-1] else ""
     return new
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_whole = isinstance(weight, Int8Weight) and weight.order == "nk" and weight.dim() == 2
+    if is_whole and input.dtype in _X_DTYPES and not needs_gradient(weight):
+        return linear(_dense(input), held(weight), epilogue=Epilogue(bias))
+    return functional.linear(input, weight, bias)
+
+
+def _check_floats(values: Tensor) -> None:
+    if not terms.is_wide(values):
+        raise ArgumentError(f"a weight takes floats, not {values.dtype}; its own are in qdata")
 
 
 def _form(weight: Int8Weight) -> tuple[Any, ...]:

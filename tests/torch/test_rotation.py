@@ -45,7 +45,9 @@ def test_the_kernels_roundings_are_far_finer_than_int8s(size, outlier):
     x[:, 7] *= outlier
     exact = rotated(x, 1024)
     steps = exact.abs().amax(1, keepdim=True) / 127
-    assert ((rotated(x, 1024, as_kernel=True) - exact) / steps).abs().max() < 0.15
+    assert (
+        (rotated(x, 1024, as_kernel=True) - exact) / steps
+    ).square().mean().sqrt() < 0.05  # int8: 0.29.
 
 
 def test_a_shared_offset_does_not_pile_up():

@@ -177,6 +177,6 @@ def _rejoin(module: FusedSiblings, *_: Any) -> None:
 
 def make_fused(module: nn.Module) -> None:
     if not isinstance(module, Fused):
-        module.__class__ = _fused_class(type(module), tuple(module._modules))
+        module.__class__ = _fused_class(module.__class__, tuple(module._modules))
         if isinstance(module, FusedSiblings):
             module.register_load_state_dict_post_hook(_rejoin)

@@ -1,5 +1,6 @@
 """The int8 layer that takes the place of transformers' stacked experts."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,24 +13,20 @@ from lttune.runtime.glue import quantize, sum_choices
 from lttune.runtime.rules import Routing
 from lttune.torch import plain
 from lttune.torch.layers import stock
-from lttune.torch.layers.module import INT8_WEIGHTS, Int8Module, parameters_of
-from lttune.torch.operators import is_traced, needs_gradient, operator
-from lttune.torch.weight import Int8Weight, wrap
+from lttune.torch.layers.module import Int8Module, parameters_of
+from lttune.torch.operators import WithGradient, is_traced, needs_gradient, operator
+from lttune.torch.weight import Int8Weight, held, wrap
 
 STACKS = ("gate_up_proj", "down_proj")  # Each is [experts, N, K].
 # What transformers notes on a module of experts, and the values that we can run.
 _LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False}
-_LATER_LAYOUT = {
-    "is_concatenated": True,
-    "has_post_expert_norm": False,
-    "_is_expert_parallel": False,
-}
+_LATER = {"is_concatenated": True, "has_post_expert_norm": False, "_is_expert_parallel": False}
 
 
 def are_experts(module: nn.Module) -> bool:
     """Whether these are transformers' experts, and compute down(activation(gate(x)) * up(x))."""
-    notes = _LATER_LAYOUT | vars(module)
-    if any(notes.get(name) is not value for name, value in (_LAYOUT | _LATER_LAYOUT).items()):
+    notes = _LATER | vars(module)
+    if any(notes.get(name) is not value for name, value in (_LAYOUT | _LATER).items()):
         return False
     is_usual = getattr(module._apply_gate, "__name__", "") == "_default_apply_gate"
     has_gate = stock.gate_of(getattr(module, "act_fn", None))
@@ -49,88 +46,62 @@ class Int8Experts(Int8Module):
         self.gate_up_proj, self.down_proj = gate_up_proj, down_proj
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        given = hidden_states, top_k_index, top_k_weights
-        up, down = map(parameters_of(self).get, STACKS)
-        is_trained = torch.is_grad_enabled() and needs_gradient(*self._parameters.values())
-        if is_trained or not all(
-            isinstance(w, INT8_WEIGHTS) and w.order == "nk" for w in (up, down)
-        ):
+        given, stacks = (hidden_states, top_k_index, top_k_weights), parameters_of(self)
+        are_int8 = all(getattr(stacks.get(name), "order", "") == "nk" for name in STACKS)
+        if not are_int8 or (torch.is_grad_enabled() and needs_gradient(*self.parameters())):
             return _in_floats(*given, self.gate_up_proj, self.down_proj, self.gate)
-        stacks = up.qdata, up.scale, up.rotation, down.qdata, down.scale, down.rotation
+        up, down = (held(stacks[name]) for name in STACKS)
+        arrays = [up.w, down.w], [up.w_scale, down.w_scale], [up.rotation, down.rotation]
+        arguments = *given, *arrays, self.gate, self.cache
         if needs_gradient(hidden_states, top_k_weights):
-            return _WithGradient.apply(*given, *stacks, self.gate, self.cache)
-        return (_op if is_traced(hidden_states) else _run)(*given, *stacks, self.gate, self.cache)
+            run, gradients = partial(_op, *arguments), partial(_gradients_op, *arguments)
+            return WithGradient.apply(hidden_states, top_k_weights, run, gradients)
+        return (_op if is_traced(hidden_states) else _run)(*arguments)
 
     def extra_repr(self) -> str:
         count, hidden, inner = self.down_proj.shape
         return f"{count} experts, hidden={hidden}, inner={inner}, gate={self.gate}"
 
 
-def _in_floats(
-    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, gate: str
-) -> Tensor:
+def _in_floats(x: Tensor, chosen: Tensor, weights: Tensor, up: Any, down: Any, gate: str) -> Tensor:
     y = torch.zeros_like(x)
     for expert in range(len(up)):
         tokens, choices = (chosen == expert).nonzero(as_tuple=True)
-        inner = plain.gated(x[tokens] @ up[expert].T, gate)
-        y = y.index_add(
-            0, tokens, (inner @ down[expert].T * weights[tokens, choices, None]).to(y.dtype)
-        )
+        own = plain.gated(x[tokens] @ up[expert].T, gate) @ down[expert].T
+        y = y.index_add(0, tokens, (own * weights[tokens, choices, None]).to(y.dtype))
     return y
 
 
+def _stacks(*arrays: Any) -> list[Weight]:
+    return [Weight(w, scale, rotation=rotation) for w, scale, rotation in zip(*arrays, strict=True)]
+
+
 def _run(x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    up, down, gate, cache = _parts(*rest)
+    (up, down), gate, cache = _stacks(*rest[:3]), *rest[3:]
     if x.is_cpu and down.w.is_cpu:
         inner = plain.experts(x, chosen, up, gate)
         return plain.sum_choices(plain.experts(inner, chosen, down, ""), weights)
     routing, rows = Routing(chosen, len(down.w)), caches.rows_of(cache)
     for stack, its_gate in (up, gate), (down, ""):
         values, x_scale = quantize(x.contiguous(), rotate=stack.rotation)
-        scales = {"w_scale": stack.w_scale, "x_scale": x_scale}
-        x = gather_gemm_scatter(
-            values, stack.w, routing, **scales, gate=its_gate, out_dtype=x.dtype, cache=rows
-        )
+        terms = {"w_scale": stack.w_scale, "x_scale": x_scale, "gate": its_gate}
+        x = gather_gemm_scatter(values, stack.w, routing, **terms, out_dtype=x.dtype, cache=rows)
     return sum_choices(x, weights)
 
 
-def _parts(*rest: Any) -> tuple[Weight, Weight, str, str]:
-    up, down = (Weight(w, scale, rotation=rotation) for w, scale, rotation in (rest[:3], rest[3:6]))
-    return up, down, rest[6], rest[7]
+def _gradients(x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Any:
+    (up, down), (gate, _, of_y) = (wrap(stack, x.dtype) for stack in _stacks(*rest[:3])), rest[3:]
+    _, pull = torch.func.vjp(lambda x, w: _in_floats(x, chosen, w, up, down, gate), x, weights)
+    return pull(of_y)
 
 
-def _gradients(of_y: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Any:
-    *stacks, gate, _ = _parts(*rest)
-    up, down = (wrap(stack, x.dtype) for stack in stacks)
-    return torch.func.vjp(lambda x, w: _in_floats(x, chosen, w, up, down, gate), x, weights)[1](
-        of_y
-    )
-
-
-class _WithGradient(torch.autograd.Function):  # type: ignore[misc]
-    """The gradient is that of the float experts with the dequantised weights."""
-
-    @staticmethod
-    def forward(context: Any, *given: Any) -> Tensor:
-        context.given = given
-        return _op(*given)
-
-    @staticmethod
-    def backward(context: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
-        of_x, of_weights = _gradients_op(of_y, *context.given)
-        return of_x, None, of_weights, *[None] * 8
-
-
-_ARGUMENTS = (
-    "Tensor x, Tensor chosen, Tensor weights, Tensor up, Tensor up_scale, int up_rotation, "
-    "Tensor down, Tensor down_scale, int down_rotation, str gate, str cache"
-)
-_op = operator(
-    "int8_experts", _run, lambda x, *_: x.new_empty(x.shape), f"({_ARGUMENTS}) -> Tensor"
-)
+_SCHEMA = "(Tensor x, Tensor chosen, Tensor weights, Tensor[] w, Tensor[] w_scale, int[] rotation"
+_SCHEMA += ", str gate, str cache"
+_op = operator("int8_experts", _run, lambda x, *_: x.new_empty(x.shape), f"{_SCHEMA}) -> Tensor")
+# An operator too, as no tracer can follow which tokens chose an expert.
 _gradients_op = operator(
     "int8_experts_gradients",
     _gradients,
-    lambda _, x, __, weights, *rest: (x.new_empty(x.shape), weights.new_empty(weights.shape)),
-    f"(Tensor of_y, {_ARGUMENTS}) -> (Tensor, Tensor)",
+    lambda x, _, weights, *__: (x.new_empty(x.shape), weights.new_empty(weights.shape)),
+    f"{_SCHEMA}, Tensor of_y) -> (Tensor, Tensor)",
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Weight
 from lttune.core.resources import FilePath
@@ -12,7 +13,7 @@ from lttune.core.scheme import WIDE_ROTATION, rotation_of
 from lttune.errors import ArgumentError
 from lttune.runtime import caches, choice, explaining
 from lttune.torch import terms
-from lttune.torch.layers.module import INT8_WEIGHTS, Int8Module, parameters_of
+from lttune.torch.layers.module import Int8Module, parameters_of
 from lttune.torch.linear import linear
 from lttune.torch.weight import Int8Weight, held
 
@@ -29,27 +30,20 @@ class Dense(Int8Module):
         Int8Module.__init__(self)
         self.out_features, self.in_features = weight.shape
         self.weight = weight if self.ORDER == "nk" else weight.T
-        if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(bias, requires_grad=False)
+        if bias is not None:  # The float layer may live on, and be moved or changed.
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
         given = parameters_of(self)  # As attributes, they would cost a microsecond each.
         weight = given.get("weight")
-        if (
-            not isinstance(weight, INT8_WEIGHTS)
-            or weight.order != self.ORDER
-            or "bias" not in given
-        ):
-            return self._in_floats(x)  # It was lent other weights, or they are computed.
-        if _is_grad_enabled() and self._parameters["weight"].requires_grad:
-            return self._in_floats(x)
+        is_int8 = getattr(weight, "order", "") == self.ORDER and "bias" in given
+        if not is_int8 or (_is_grad_enabled() and self._parameters["weight"].requires_grad):
+            # Its weights are lent, computed or trained.
+            weight = self.weight.T if self.ORDER == "kn" else self.weight
+            return functional.linear(x, weight, self.bias)
         epilogue = NO_EPILOGUE if (bias := given["bias"]) is None else Epilogue(bias)
         return linear(x, held(weight), NO_PROLOGUE, epilogue, self.cache)
-
-    def _in_floats(self, x: Tensor) -> Tensor:
-        weight = self.weight if self.ORDER == "nk" else self.weight.T
-        return nn.functional.linear(x, weight, self.bias)
 
     def explain(self, m: int, dtype: Any = torch.bfloat16) -> choice.Choice:
         """Which plan this layer gets for `m` tokens, and why."""
@@ -68,7 +62,7 @@ class Dense(Int8Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        schemes = (held(weight).scheme._asdict() for weight in self.int8_weights().values())
+        schemes = (weight.held.scheme._asdict() for weight in self.int8_weights().values())
         unusual = "".join(f", {name}={on}" for each in schemes for name, on in each.items() if on)
         return f"{sizes}, bias={self.bias is not None}{unusual}"
 
@@ -119,14 +113,9 @@ class Int8Linear(Dense, nn.Linear, metaclass=ABCMeta):  # type: ignore[misc]
             raise ArgumentError(f"the layer's weight is {linear.weight.dtype}; call convert on it")
         given = Weight(linear.weight, None, rotation=rotation_of(rotate, WIDE_ROTATION))
         layer = cls.__new__(cls)
-        layer._hold(Int8Weight.of(given), own_copy(linear.bias))
+        layer._hold(Int8Weight.of(given), linear.bias)
         layer.cache = cache  # type: ignore[assignment]
         return layer
-
-
-def own_copy(bias: Tensor | None) -> Tensor | None:
-    """The float layer may live on, and be moved or changed."""
-    return None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
 
 
 Fp8Linear = Int8Linear  # Pickled models name it.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lttune.core.resources import FilePath, cache_path
 from lttune.errors import ArgumentError
 from lttune.torch import migration
-from lttune.torch.weight import Int8Weight, held
+from lttune.torch.weight import Int8Weight
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
@@ -43,16 +43,13 @@ class _Parameters(dict[str, Any]):
             self[name] = value
 
 
-def parameters_of(layer: Any) -> dict[str, Any]:
+def parameters_of(layer: Any) -> Any:
     """Under torch.compile, with a shadow in the place of each int8 weight.
 
     At each call, a compiled model checks in Python every tensor subclass that it has touched. For
     all of a model's weights, that would add a fifth to a decode step.
     """
-    return layer._shadows if _is_dynamo_compiling() else layer._parameters  # type: ignore[no-any-return]
-
-
-INT8_WEIGHTS = (Int8Weight, _Shadow)
+    return layer._shadows if _is_dynamo_compiling() else layer._parameters
 
 
 class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
@@ -84,9 +81,8 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
         """
 
         def move(tensor: Tensor) -> Tensor:
-            if change(tensor.new_empty(0)).dtype == tensor.dtype:
-                return change(tensor)
-            return tensor.to(change(tensor.new_empty(0)).device)
+            sample = change(tensor.new_empty(0))
+            return change(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
 
         weights = self.int8_weights()
         try:
@@ -110,7 +106,7 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             new = state.get(prefix + name)
             if not isinstance(new, Int8Weight) or (new.order, new.shape) != (old.order, old.shape):
                 continue
-            if (scheme := held(new).scheme) != held(old).scheme or scheme.static:
+            if (scheme := new.held.scheme) != old.held.scheme or scheme.static:
                 setattr(self, name, new.to(old.device, old.dtype, copy=True))
         super()._load_from_state_dict(state, prefix, *rest)
         self._parameters.update(self._parameters)  # PyTorch may have swapped their attributes.

@@ -9,7 +9,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from lttune.errors import ArgumentError
 from lttune.torch import terms
 from lttune.torch.layers import experts, stock
-from lttune.torch.layers.int8 import Dense, Int8Linear, own_copy
+from lttune.torch.layers.int8 import Dense, Int8Linear
 from lttune.torch.layers.module import Int8Module
 from lttune.torch.weight import Int8Weight
 
@@ -71,7 +71,7 @@ def int8_layer(old: nn.Module, weights: dict[str, Int8Weight]) -> Int8Module:
 
         kind = Int8Conv1D
     layer = kind.__new__(kind)
-    layer._hold(weights["weight"], own_copy(old.bias))
+    layer._hold(weights["weight"], old.bias)
     return layer
 
 
