@@ -13,6 +13,9 @@
 #include "operands/rotation.cuh"
 #include "operands/rounding.cuh"
 
+#ifndef REHEARSE
+#define REHEARSE 0
+#endif
 #ifndef BOUND
 #define BOUND 1024
 #endif
@@ -43,11 +46,12 @@ struct Row {
 
   const Quantize& args;
   const int64_t token;
+  const bool real = true;
   // Of this thread's pieces. float64 makes the order in which threads are added of no account.
   double squares = 0;
 
   // Where the block's threads hold the row exactly, no access needs to be checked.
-  __device__ int end() const { return kIsWide && WHOLE_BLOCKS && !LONG_ROWS ? 1 << 30 : args.k; }
+  __device__ int end() const { return !real ? 0 : kIsWide && WHOLE_BLOCKS && !LONG_ROWS ? 1 << 30 : args.k; }
 
   __device__ Raw load(int index) const {
     Raw raw;
@@ -85,6 +89,7 @@ struct Row {
     span.first = first + threadIdx.x / kWarpSize * kCount * kWarpSize + threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) raw[i] = load(span.index(i));
+    Row{args, token + args.rows_ahead}.prefetch();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) span.pieces[i] = unpack(raw[i], span.index(i), is_first_look);
     rotate(span, args.k);
@@ -126,7 +131,7 @@ struct Row {
 
   __device__ void prefetch() const {
     if (!args.rows_ahead || token >= args.m) return;
-    for (int at = threadIdx.x * 64; at < args.k * kInBytes; at += blockDim.x * 64) {
+    if (const int at = threadIdx.x * 64; at < args.k * kInBytes) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(args.x + token * args.x_stride * kInBytes + at));
       if (RESIDUAL) asm volatile("prefetch.global.L2 [%0];" ::"l"(args.residual + token * args.residual_stride * kInBytes + at));
     }
@@ -155,13 +160,13 @@ extern "C" __global__ void __launch_bounds__(1024)
 #endif
 
 template <int kHeld>
-__device__ inline void quantize_row(const Quantize& args) {
+__device__ inline void quantize_row(const Quantize& args, bool real) {
   __shared__ double squares_of_warps[kWarpSize];
   const int token = blockIdx.x, thread = threadIdx.x, lane = thread % kWarpSize;
   // The GEMM that follows may fetch its weights once everything earlier has ended or, if they are
   // constant, at once. Memory then stays busy from one GEMM to the next.
   if (args.constant_weights) admit_next_kernel();
-  wait_for_previous_kernel(/*admit_next=*/true);
+  if (real) wait_for_previous_kernel(/*admit_next=*/true);
 
   Range range;
   for (int i = thread; PER_TENSOR && i < args.range_count; i += blockDim.x) {
@@ -171,14 +176,13 @@ __device__ inline void quantize_row(const Quantize& args) {
   if (STATIC) given.scale = __uint_as_float(args.x_scale.bits(token, args.m, 0, 0));
   if (STATIC && ASYMMETRIC) given.zero_point = args.x_zero_point.bits(token, args.m, 0, 0);
 
-  Row row{args, token};
+  Row row{args, token, real};
   Span<kHeld> held;
   if constexpr (LONG_ROWS) {
     row.for_each_span(true, [&](const Span<kMostHeld>& span) { range.add(span); });
   } else {
     range.add(held = row.span<kHeld>(0, true));
   }
-  Row{args, token + args.rows_ahead}.prefetch();
   if constexpr (NORM) {
     const double squares = warp_sum(row.squares);
     if (lane == 0) squares_of_warps[thread / kWarpSize] = squares;
@@ -205,7 +209,7 @@ __device__ inline void quantize_row(const Quantize& args) {
     grid.scale = __fdiv_rn(grid.scale, root_mean_square);
     if (KEEPS_NORM) row.store_norm(root_mean_square);
   }
-  if (thread == 0) args.scales[token] = grid.scale;
+  if (thread == 0 && real) args.scales[token] = grid.scale;
   if (thread == 0 && ASYMMETRIC) args.zero_points[token] = grid.zero_point;
 }
 
@@ -213,9 +217,13 @@ __device__ inline void quantize_row(const Quantize& args) {
 // must. That depends on M, which chooses the block's size, and so it cannot be a macro.
 extern "C" __global__ void __launch_bounds__(BOUND) quantize(const __grid_constant__ Quantize args) {
   __builtin_assume(threadIdx.x < 1024);
+#pragma unroll 1
+  for (int real = REHEARSE ? args.m == 0 : 1; real < 2; ++real) {
   if constexpr (!kIsWide && !LONG_ROWS) {
-    if (args.k <= blockDim.x * kPiece) return quantize_row<1>(args);
-    if (args.k <= 2 * blockDim.x * kPiece) return quantize_row<2>(args);
+    if (args.k <= blockDim.x * kPiece) { quantize_row<1>(args, real); if (REHEARSE && !real) __syncthreads(); continue; }
+    if (args.k <= 2 * blockDim.x * kPiece) { quantize_row<2>(args, real); if (REHEARSE && !real) __syncthreads(); continue; }
   }
-  quantize_row<kMostHeld>(args);
+  quantize_row<kMostHeld>(args, real);
+  if (REHEARSE && !real) __syncthreads();
+  }
 }

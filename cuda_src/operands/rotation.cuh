@@ -92,12 +92,12 @@ struct Hadamard {
 
 // Scales the span for float16, with the rotation's signs. Returns the exponent that undoes that.
 __device__ inline int scale_down(Span<4>& span) {
-  float largest = 0;
+  float of_pieces[4] = {};
 #pragma unroll
-  for (const Piece& piece : span.pieces) {
-#pragma unroll
-    for (const float value : piece.values) largest = fmaxf(largest, fabsf(value));
+  for (int i = 0; i < 32; ++i) {
+    of_pieces[i % 4] = fmaxf(of_pieces[i % 4], fabsf(span.pieces[i % 4].values[i / 4]));
   }
+  const float largest = fmaxf(fmaxf(of_pieces[0], of_pieces[1]), fmaxf(of_pieces[2], of_pieces[3]));
   const int exponent = min(120, int(warp_max(__float_as_uint(largest)) >> 23) - 121);
   const int lane = threadIdx.x % kWarpSize;
   const float low = power_of_two(-exponent) * (parity(lane & lane >> 1 & 0b1010) ? -1.f : 1.f);

@@ -7,7 +7,7 @@
 // FP8         rounds to e4m3 instead, whose largest value is 448.
 #pragma once
 
-#include "operands/pieces.cuh"
+#include "operands/rotation.cuh"
 
 constexpr uint32_t kSignBit = 0x80000000, kInfinityBits = 0x7f800000, kNanBits = 0x7fc00000;
 constexpr float kLargest = FP8 ? 448 : 127;
@@ -109,8 +109,10 @@ __device__ inline uint2 rounded(const Piece& piece, const Grid& grid, const Divi
     return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
   }
   // Adding 1.5 * 2^23 rounds to an integer in the lowest bits, far faster than a conversion does.
+  // The wide rotation has rounded its values already, so it needs no exact quotient.
   const auto byte = [&](int i) {
-    const float shifted = __fadd_rn(divider.of_boosted(piece.values[i]), 0x1.8p23f);
+    const float shifted = kIsWide ? __fmaf_rn(piece.values[i], divider.reciprocal, 0x1.8p23f)
+                                  : __fadd_rn(divider.of_boosted(piece.values[i]), 0x1.8p23f);
     return __float_as_uint(shifted) + (ASYMMETRIC ? grid.zero_point : 0);
   };
   const auto word = [&](int i) {

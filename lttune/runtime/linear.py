@@ -83,7 +83,7 @@ def _layer_calls(
 @kept_until_reload
 def _prepare_linear(
     in_use: CacheInUse, form: _Form, x: Layout, *rest: Any
-) -> tuple[Ready, tuple[Any, ...]] | None:
+) -> tuple[Any, ...] | None:
     if (rows := _rows(x)) is None:
         return None
     (m, stride), (sizes, _, dtype, device) = rows, x
@@ -92,7 +92,7 @@ def _prepare_linear(
     first, call = _layer_calls(form, most_rows, *rest)
     operation, shape = LINEAR[call.dtype](QuantizeCall(m, *first[1:])), (*sizes[:-1], call.channels)
     ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
-    return ready, (shape, dense_strides(shape), dtype)
+    return ready, *((each, dense_strides(each), dtype) for each in (shape, tuple(sizes)))
 
 
 def linear(
@@ -102,7 +102,7 @@ def linear(
     prologue: Prologue,
     epilogue: Epilogue,
     cache: str = "",
-    normed: Any = None,
+    keeps_norm: bool = False,
 ) -> Any:
     """`lttune.torch.linear.linear` on a GPU.
 
@@ -116,16 +116,16 @@ def linear(
     first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
     last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
     at[_X] = address(x)
-    if keeps_norm := normed is not None:
-        at[_NORMED] = address(normed)
     offset, in_use = (at[_X] | at[_NORM_WEIGHT]) % 16, cache or cache_in_use(None)
     prepared = _prepare_linear(in_use, form, kind.layout(x), offset, first, last, keeps_norm)
     if prepared is None:
-        return linear(kind, x.contiguous(), weight, prologue, epilogue, cache, normed)
-    ready, output = prepared
+        return linear(kind, x.contiguous(), weight, prologue, epilogue, cache, keeps_norm)
+    ready, output, like_x = prepared
     if not kind.is_current(ready.gpu.index):
         with kind.made_current(ready.gpu):
-            return linear(kind, x, weight, prologue, epilogue, cache, normed)
+            return linear(kind, x, weight, prologue, epilogue, cache, keeps_norm)
     at[_OUT] = address(out := kind.empty(*output))
+    if keeps_norm:
+        at[_NORMED] = address(normed := kind.empty(*like_x))
     launch(kind, ready, tuple.__new__(Operands, at))
-    return out
+    return (out, normed) if keeps_norm else out

@@ -1,6 +1,5 @@
 """The int8 linear function, and the operator that stands for it in a traced program."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue, Weig
 from lttune.cuda.arrays import kind_of
 from lttune.runtime.linear import linear as linear_on_gpu
 from lttune.torch import plain
-from lttune.torch.operators import WithGradient, autocast, is_traced, needs_gradient, operator
+from lttune.torch.operators import autocast, is_traced, needs_gradient, operator
 
 _KIND = kind_of(Tensor)
 _is_grad_enabled, _is_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
@@ -23,33 +22,22 @@ def linear(
     prologue: Prologue = NO_PROLOGUE,
     epilogue: Epilogue = NO_EPILOGUE,
     cache: str = "",
-    normed: Tensor | None = None,
-) -> Tensor:
+    keeps_norm: bool = False,
+) -> Any:
     """Quantise x [..., K], multiply it by the weight, and return x's dtype, or autocast's.
 
-    `cache` names a file, or is empty. In an eager call, `normed` is a contiguous tensor like x that
-    gets the floats of the prologue's norm. Only a call without a norm or a gate has a gradient.
+    `cache` names a file, or is empty. With `keeps_norm`, an eager call also returns the floats of
+    the prologue's norm. Only a call without a norm or a gate has a gradient.
     """
     if _is_autocast():
         x = autocast(x)
     if (bias := epilogue.bias) is not None and bias.dtype not in (x.dtype, torch.float32):
         epilogue = epilogue._replace(bias=(bias := bias.float()))
-    if _is_grad_enabled() and needs_gradient(x, bias):
-        assert prologue.norm_weight is None and not epilogue.gate
-        run = partial(linear, x, weight, prologue, epilogue, cache)
-        return WithGradient.apply(x, bias, run, partial(_gradients, weight, bias is not None))
-    if is_traced(x):
+    if is_traced(x) or (_is_grad_enabled() and needs_gradient(x, bias)):
         return _op(x, cache, *weight, *prologue, *epilogue)
     if x.is_cpu and weight.w.is_cpu:
-        return plain.linear(x, weight, prologue, epilogue, normed)
-    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache, normed)
-
-
-def _gradients(weight: Weight, has_bias: bool, of_y: Tensor) -> Any:
-    # Rotating the product back costs far less than rotating the weight back.
-    of_rotated = of_y @ (weight.w.float() * weight.w_scale[:, None]).to(of_y.dtype)
-    of_x = plain.rotated(of_rotated, weight.rotation, back=True).to(of_y.dtype)
-    return of_x, of_y.reshape(-1, len(weight.w)).sum(0) if has_bias else None
+        return plain.linear(x, weight, prologue, epilogue, keeps_norm)
+    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache, keeps_norm)
 
 
 # The operator takes the fields of all three parts, one after another.
@@ -74,6 +62,27 @@ def _fake(x: Tensor, _cache: str, *values: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.w.shape[0] // (2 if epilogue.gate else 1))
 
 
+def _of_x(of_y: Tensor, w: Tensor, w_scale: Tensor, rotation: int) -> Tensor:
+    """Rotating the product back costs far less than rotating the weight back."""
+    of_rotated = of_y @ (w.float() * w_scale[:, None]).to(of_y.dtype)
+    return plain.rotated(of_rotated, rotation, back=True).to(of_y.dtype)
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.weight, prologue, epilogue = _parts(tuple(inputs[2:]))
+    assert prologue.norm_weight is None and not epilogue.gate
+    ctx.has_bias = epilogue.bias is not None
+
+
+def _backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
+    """As for the float layer with the dequantised weight."""
+    of_x = _of_x_op(of_y, ctx.weight.w, ctx.weight.w_scale, ctx.weight.rotation)
+    of_bias = of_y[None].flatten(0, -2).sum(0) if ctx.has_bias else None
+    return of_x, None, *(of_bias if name == "bias" else None for name in _FIELDS)
+
+
 _TYPES = ("Tensor?" if n in Operands._fields else type(_DEFAULTS[n]).__name__ for n in _FIELDS)
 _ARGUMENTS = ", ".join(map("{} {}".format, _TYPES, _FIELDS))
 _op = operator("int8_linear", _real, _fake, f"(Tensor x, str cache, {_ARGUMENTS}) -> Tensor")
+_of_x_op = operator("of_x", _of_x, lambda y, w, *_: y.new_empty(*y.shape[:-1], w.shape[1]))
+torch.library.register_autograd(_op, _backward, setup_context=_keep)

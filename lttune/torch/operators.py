@@ -22,19 +22,6 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return bool(torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
 
 
-class WithGradient(torch.autograd.Function):  # type: ignore[misc]
-    """The result of `run`. From its gradient, `gradients` gives those of `a` and `b`."""
-
-    @staticmethod
-    def forward(context: Any, a: Tensor, b: Tensor | None, run: Any, gradients: Any) -> Tensor:
-        context.gradients = gradients
-        return run()
-
-    @staticmethod
-    def backward(context: Any, of_result: Tensor) -> tuple[Tensor | None, ...]:
-        return *context.gradients(of_result), None, None
-
-
 def autocast(x: Tensor) -> Tensor:
     """x as PyTorch would give it to a float layer."""
     kind = x.device.type

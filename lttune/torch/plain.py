@@ -6,6 +6,7 @@ gate's activation and the sums of fp8 round differently.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,12 @@ def largest(dtype: torch.dtype) -> float:
 def _divided(dividend: Tensor, divisor: float) -> Tensor:
     """PyTorch may multiply by the reciprocal of a plain number, which rounds differently."""
     return dividend / torch.full_like(dividend, divisor)
+
+
+def _times_reciprocal(x: Tensor, scales: Tensor) -> Tensor:
+    """The exact product with a reciprocal that has float32's digits, and any exponent."""
+    digits, exponents = scales.frexp()
+    return x.double() * digits.reciprocal().double() * 2 ** -exponents.double()
 
 
 def _mix(columns: Tensor, first: int, end: int) -> None:
@@ -64,7 +71,8 @@ def rotated(x: Tensor, rotation: int, back: bool = False, as_kernel: bool = Fals
         or not (length := k - k % (WIDE_GROUP if is_wide else rotation))
     ):
         return x.float()
-    columns = x.reshape(-1, k).T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    rows = x.detach().flatten(0, -2) if x.dim() > 1 else x.detach()[None]
+    columns = rows.new_empty((k, rows.shape[0]), dtype=torch.float32).copy_(rows.T)
     part, places = columns[:length], torch.arange(length, device=x.device)[:, None]
     pairs = places & places >> 1 if is_wide else 0 * places
     signs = 1 - 2 * (sum(pairs >> bit for bit in (0, 2, 4, 6, 8)) & 1)
@@ -104,7 +112,8 @@ def quantize(
         values = (x / scales).clamp(-largest(dtype), largest(dtype)).to(dtype).float()
     else:
         lowest = -128 if scheme.static or scheme.asymmetric else -127
-        values = ((x / scales).round() + zero_points).clamp(lowest, 127)
+        steps = _times_reciprocal(x, scales) if scheme.rotation == WIDE_ROTATION else x / scales
+        values = (steps.round().float() + zero_points).clamp(lowest, 127)
     return values.where(scales > 0, 0), scales, zero_points.where(scales > 0, 0)
 
 
@@ -116,22 +125,16 @@ def _root_mean_square(x: Tensor, eps: float) -> Tensor:
     return (_divided(squares, k) + eps).double().sqrt().float()
 
 
-def norm_quantize(
-    x: Tensor, norm: Prologue, scheme: Scheme, normed: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """As `lttune.norm_quantize`. `normed` gets the norm's floats."""
+def norm_quantize(x: Tensor, norm: Prologue, scheme: Scheme) -> tuple[Tensor, ...]:
+    """As `lttune.norm_quantize`, and last the norm's floats."""
     weighted = x.float() * (norm.norm_weight.float() + int(norm.norm_adds_one))
     values, scales, zero_points = quantize(weighted, scheme)
     size = _root_mean_square(x, norm.norm_eps)
-    if normed is not None:
-        normed.copy_(weighted * size.reciprocal())
-    return values, scales / size, zero_points
+    return values, scales / size, zero_points, (weighted * size.reciprocal()).to(x.dtype)
 
 
-def gemm_dequant(
-    quantized: tuple[Tensor, Tensor, Tensor], weight: Tensor, w_scale: Tensor, bias: Tensor | None
-) -> Tensor:
-    values, x_scale, zero_points = quantized
+def gemm_dequant(quantized: Any, weight: Tensor, w_scale: Tensor, bias: Tensor | None) -> Tensor:
+    values, x_scale, zero_points = quantized[:3]
     sums = (values - zero_points).double() @ weight.double().T  # Exact for int8.
     sums = sums if weight.is_floating_point() else sums.int()
     y = sums.float() * w_scale * x_scale
@@ -145,15 +148,14 @@ def gated(y: Tensor, gate: str) -> Tensor:
     return ACTIVATIONS[gate](gates) * ups
 
 
-def linear(
-    x: Tensor, weight: Weight, prologue: Prologue, epilogue: Epilogue, normed: Tensor | None = None
-) -> Tensor:
-    if prologue.norm_weight is None:
+def linear(x: Tensor, weight: Weight, norm: Prologue, last: Epilogue, keeps: bool = False) -> Any:
+    quantized: tuple[Tensor, ...]
+    if norm.norm_weight is None:
         quantized = quantize(x, weight.scheme, weight.x_scale, weight.x_zero_point)
     else:
-        quantized = norm_quantize(x, prologue, weight.scheme, normed)
-    y = gemm_dequant(quantized, weight.w, weight.w_scale, epilogue.bias)
-    return gated(y, epilogue.gate).to(x.dtype)
+        quantized = norm_quantize(x, norm, weight.scheme)
+    y = gated(gemm_dequant(quantized, weight.w, weight.w_scale, last.bias), last.gate).to(x.dtype)
+    return (y, quantized[-1]) if keeps else y
 
 
 def experts(x: Tensor, chosen: Tensor, stack: Weight, gate: str) -> Tensor:

@@ -52,17 +52,15 @@ def test_a_layer_has_the_same_bits_on_the_cpu(torch, scheme, rotate, k, n):
 def test_a_norm_and_its_floats_have_the_same_bits_on_the_cpu(torch, k, rotation, adds_one):
     from lttune.core.layer import Prologue
     from lttune.torch.linear import linear
-    from lttune.torch.weight import held
 
     torch.manual_seed(0)
     layer = lttune.torch.convert(torch.nn.Linear(k, 48), rotate=rotation)
     x, norm_weight = torch.randn(2, 70, k).bfloat16(), torch.randn(k).bfloat16()
 
     def results(device):
-        around = torch.zeros(4, 70, k, dtype=x.dtype, device=device)  # With guards on each side.
         prologue = Prologue(norm_weight.to(device), 1e-5, adds_one)
-        y = linear(x.to(device), held(layer.to(device).weight), prologue, normed=around[1:3])
-        return y.cpu(), around.cpu()
+        both = linear(x.to(device), layer.to(device).weight.held, prologue, keeps_norm=True)
+        return [each.cpu() for each in both]
 
     assert all(map(torch.equal, results("cpu"), results("cuda")))
 

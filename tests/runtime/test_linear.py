@@ -47,10 +47,11 @@ def test_a_static_asymmetric_layer(dry, torch, linear):
 
 
 def test_a_norm_a_rotation_and_a_gate_reach_their_kernels(dry, torch, int8):
-    x, normed, norm_weight = torch.ones(3, 2048), torch.ones(3, 2048), torch.ones(2048)
+    x, norm_weight = torch.ones(3, 2048), torch.ones(2048)
     weight = Weight(int8(96, 2048), torch.ones(96), rotation=1024)
     parts = weight, Prologue(norm_weight, 0.5, True), Epilogue(gate="silu")
-    assert run_linear(dry.kind, x, *parts, "", normed).shape == (3, 48)
+    y, normed = run_linear(dry.kind, x, *parts, keeps_norm=True)
+    assert (y.shape, normed.shape) == ((3, 48), (3, 2048))
     first, second = dry.launches
     given = [first.fields[name] for name in ("norm_weight", "normed", "norm_eps")]
     assert given == [norm_weight.data_ptr(), normed.data_ptr(), 0.5]

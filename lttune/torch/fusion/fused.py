@@ -7,7 +7,7 @@ the very input that was foreseen. There are none where a hook or a patch could c
 
 import threading
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,23 +26,11 @@ _is_compiling, _is_autocast = torch.compiler.is_compiling, torch._C._is_any_auto
 _LINEAR_FORWARD = Int8Linear.forward
 
 
-class _StandIn:
-    """Given the tensor that was foreseen, it calls `run(child, known, args, kwargs)`.
-
-    In all else it is the child.
-    """
-
-    def __init__(self, child: nn.Module, x: Tensor | None, run: Any, known: Any) -> None:
-        self._parts = child, x, run, known
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        child, x, run, known = self._parts
-        if x is None or x is (args[0] if args else kwargs.get("hidden_states")):
-            return run(child, known, args, kwargs) if run else known
-        return child(*args, **kwargs)
+class _StandIn(partial[Any]):
+    """Calling it runs a function of the child, its first argument. In all else it is the child."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._parts[0], name)
+        return getattr(self.args[0], name)
 
 
 class _Thread(threading.local):
@@ -77,8 +65,8 @@ class FusedSiblings(Fused):
     def layers(self) -> list[Any]:
         return list(map(self._modules.get, self._entry.layers))
 
-    def multiply(self, x: Tensor, prologue: Prologue, normed: Any, compiled: bool = False) -> Any:
-        """The layers' stand-ins, or their gated product. None if they must run apart."""
+    def multiply(self, x: Tensor, prologue: Prologue = NO_PROLOGUE, compiled: bool = False) -> Any:
+        """What the layers read, and their stand-ins or gated product, unless they run apart."""
         is_known = stock_name(self._base) and Int8Linear.forward is _LINEAR_FORWARD
         if _global_forward_hooks or _global_forward_pre_hooks or not is_known:
             return None
@@ -90,21 +78,22 @@ class FusedSiblings(Fused):
             own = [tensor for layer in layers for tensor in layer._parameters.values()]
             if needs_gradient(x, prologue.norm_weight, *own):
                 return None
-        if normed is not None and not join.takes_norm:
+        if (has_norm := prologue is not NO_PROLOGUE) and not join.takes_norm:
             return None
         bias = joining.joined_bias(layers, join.sizes) if compiled else join.bias
         epilogue = Epilogue(bias, gate) if gate or bias is not None else NO_EPILOGUE
-        y = linear(x, join.weight, prologue, epilogue, layers[0].cache, normed)
+        y = linear(x, join.weight, prologue, epilogue, layers[0].cache, has_norm)
+        y, x = y if has_norm else (y, x)
         if gate:
-            return y
-        read, shares = x if normed is None else normed, zip(layers, join.split(y), strict=False)
-        return {layer: _StandIn(layer, read, None, share) for layer, share in shares}
+            return x, y
+        make, shares = partial if compiled else _StandIn, zip(layers, join.split(y), strict=False)
+        return x, {layer: make(_share, layer, x, share) for layer, share in shares}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if x is None or (known := self.multiply(x, NO_PROLOGUE, None, _is_compiling())) is None:
+        if x is None or not (found := self.multiply(x, NO_PROLOGUE, _is_compiling())):
             return self._base.forward(self, *args, **kwargs)
-        return self._finish(known, args, kwargs)
+        return self._finish(found[1], args, kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
@@ -114,6 +103,10 @@ class FusedSiblings(Fused):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _rejoin(self)
+
+
+def _share(layer: nn.Module, foreseen: Tensor, share: Tensor, x: Tensor) -> Tensor:
+    return share if x is foreseen else layer(x)
 
 
 class FusedBlock(Fused):
@@ -128,7 +121,7 @@ class FusedBlock(Fused):
         # A compiler joins a norm to the residual add instead.
         if not args or is_traced(args[0]) or _is_autocast() or not stock_name(self._base):
             return self._base.forward(self, *args, **kwargs)
-        stand_ins = {norm: _StandIn(norm, None, _norm, reader) for norm, reader in self.readers()}
+        stand_ins = {norm: _StandIn(_norm, norm, reader) for norm, reader in self.readers()}
         return self._finish(stand_ins, args, kwargs)
 
 
@@ -139,14 +132,17 @@ def prologue_of(norm: nn.Module, x: Tensor) -> Prologue | None:
     return None
 
 
-def _norm(norm: nn.Module, reader: FusedSiblings, args: Any, kwargs: Any) -> Tensor:
+def _norm(norm: nn.Module, reader: FusedSiblings, x: Tensor) -> Tensor:
     """The kernel that quantises for the reader also writes the floats that this returns."""
-    if args and (prologue := prologue_of(norm, x := args[0])) and x.is_contiguous():
-        normed = torch.empty_like(x)
-        if (known := reader.multiply(x, prologue, normed)) is not None:
-            _thread.stand_ins[reader] = _StandIn(reader, normed, Fused._finish, known)
-            return normed
-    return norm(*args, **kwargs)
+    if (prologue := prologue_of(norm, x)) and (found := reader.multiply(x, prologue)):
+        _thread.stand_ins[reader] = _StandIn(_read, reader, *found)
+        return found[0]
+    return norm(x)
+
+
+def _read(reader: FusedSiblings, foreseen: Tensor, known: Any, *args: Any, **kwargs: Any) -> Any:
+    is_foreseen = foreseen is (args[0] if args else kwargs.get("hidden_states"))
+    return reader._finish(known, args, kwargs) if is_foreseen else reader(*args, **kwargs)
 
 
 def _child(name: str) -> property:

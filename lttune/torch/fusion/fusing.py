@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from lttune.core.layer import NO_PROLOGUE
 from lttune.torch.fusion import joining
 from lttune.torch.fusion.fused import Fused, FusedBlock, FusedSiblings, make_fused, prologue_of
 from lttune.torch.fusion.table import TABLE, Block, Siblings
@@ -48,9 +46,9 @@ def joined_calls(model: nn.Module) -> Iterator[tuple[list[Any], Callable[[Tensor
     norms = {reader: norm for block in blocks for norm, reader in block.readers()}
 
     def run(module: FusedSiblings, x: Tensor) -> None:
-        module.multiply(x, NO_PROLOGUE, None)
+        module.multiply(x)
         if module in norms and (prologue := prologue_of(norms[module], x)):
-            module.multiply(x, prologue, torch.empty_like(x))
+            module.multiply(x, prologue)
 
     for module in model.modules():
         if isinstance(module, FusedSiblings) and joining.join_of(module.layers()):

@@ -1,6 +1,5 @@
 """The int8 layer that takes the place of transformers' stacked experts."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from lttune.runtime.rules import Routing
 from lttune.torch import plain
 from lttune.torch.layers import stock
 from lttune.torch.layers.module import Int8Module, parameters_of
-from lttune.torch.operators import WithGradient, is_traced, needs_gradient, operator
+from lttune.torch.operators import is_traced, needs_gradient, operator
 from lttune.torch.weight import Int8Weight, held, wrap
 
 STACKS = ("gate_up_proj", "down_proj")  # Each is [experts, N, K].
@@ -52,11 +51,8 @@ class Int8Experts(Int8Module):
             return _in_floats(*given, self.gate_up_proj, self.down_proj, self.gate)
         up, down = (held(stacks[name]) for name in STACKS)
         arrays = [up.w, down.w], [up.w_scale, down.w_scale], [up.rotation, down.rotation]
-        arguments = *given, *arrays, self.gate, self.cache
-        if needs_gradient(hidden_states, top_k_weights):
-            run, gradients = partial(_op, *arguments), partial(_gradients_op, *arguments)
-            return WithGradient.apply(hidden_states, top_k_weights, run, gradients)
-        return (_op if is_traced(hidden_states) else _run)(*arguments)
+        is_seen = is_traced(hidden_states) or needs_gradient(hidden_states, top_k_weights)
+        return (_op if is_seen else _run)(*given, *arrays, self.gate, self.cache)
 
     def extra_repr(self) -> str:
         count, hidden, inner = self.down_proj.shape
@@ -95,6 +91,11 @@ def _gradients(x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Any:
     return pull(of_y)
 
 
+def _backward(ctx: Any, of_y: Tensor) -> tuple[Any, ...]:
+    of_x, of_weights = _gradients_op(*ctx.given, of_y)
+    return of_x, None, of_weights, [None] * 2, [None] * 2, None, None, None
+
+
 _SCHEMA = "(Tensor x, Tensor chosen, Tensor weights, Tensor[] w, Tensor[] w_scale, int[] rotation"
 _SCHEMA += ", str gate, str cache"
 _op = operator("int8_experts", _run, lambda x, *_: x.new_empty(x.shape), f"{_SCHEMA}) -> Tensor")
@@ -104,4 +105,7 @@ _gradients_op = operator(
     _gradients,
     lambda x, _, weights, *__: (x.new_empty(x.shape), weights.new_empty(weights.shape)),
     f"{_SCHEMA}, Tensor of_y) -> (Tensor, Tensor)",
+)
+torch.library.register_autograd(
+    _op, _backward, setup_context=lambda ctx, inputs, output: setattr(ctx, "given", inputs)
 )

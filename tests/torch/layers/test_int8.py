@@ -256,3 +256,15 @@ def test_a_traced_model_gives_the_same_bits(trace):
     model = convert(nn.Sequential(nn.Linear(9, 70), layer_of("static asymmetric")))
     example, x = torch.randn(2, 3, 9)
     assert torch.equal(trace(model, example)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_also_work_with_gradients_on():
+    model = convert(nn.Sequential(nn.Linear(64, 70), nn.ReLU(), nn.Linear(70, 8, bias=False)))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch.enable_grad():
+        for number, tokens in enumerate((3, 40)):
+            x = torch.randn(2, tokens, 64)
+            with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+                assert torch.equal(compiled(x), model(x))
+        assert torch.equal(torch.jit.trace(model, x)(-x), model(-x))
