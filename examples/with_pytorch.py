@@ -20,7 +20,7 @@ model = FeedForward().to("cuda", torch.bfloat16)
 x = torch.randn(2, 8, 2048, device="cuda", dtype=torch.bfloat16)
 exact = model(x)
 
-lttune.torch.convert(model, fuse=True)  # gate and up read the same input, and become one GEMM.
+lttune.torch.convert(model)
 lttune.torch.tune(model, "example-cache.csv", m=[1, 16, 256])
 print(model.gate.explain(16))
 

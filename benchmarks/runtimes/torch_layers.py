@@ -44,6 +44,7 @@ def stack(folder):
     linear = partial(nn.Linear, bias=False, device="cuda", dtype=torch.bfloat16)
     bf16 = [[linear(k, n) for k, n in sizes] for _ in range(BLOCKS)]
     int8 = [[lttune.torch.convert(layer) for layer in block] for block in bf16]
+    unrotated = [[lttune.torch.convert(layer, rotate=False) for layer in block] for block in bf16]
     lttune.torch.tune(nn.ModuleList(map(nn.ModuleList, int8)), f"{folder}/cache.csv", m=MS)
     compiled = torch.compile(int_mm_block, dynamic=False, fullgraph=True)
 
@@ -54,7 +55,7 @@ def stack(folder):
         sides = {
             "lttune": partial(run_blocks, plain_block, int8, inputs),
             "bf16": partial(run_blocks, plain_block, bf16, inputs),
-            "compiled_int_mm": partial(run_blocks, compiled, int8, inputs),
+            "compiled_int_mm": partial(run_blocks, compiled, unrotated, inputs),
         }
         ours = sides["lttune"]()[0][0]
         for name, side in sides.items():

@@ -8,17 +8,11 @@
 // KEEPS_NORM    also stores the norm's floats.
 // RESIDUAL      first adds a row to x's, and stores their sum.
 // WHOLE_PIECES  says that rows of `values` start on 8 bytes, and have room to end on them.
+// MAX_THREADS   sets how many registers a thread may have.
 // LONG_ROWS     do not fit in a block's registers, and are read twice.
 #include "common/term.cuh"
-#include "operands/rotation.cuh"
 #include "operands/rounding.cuh"
 
-#ifndef REHEARSE
-#define REHEARSE 0
-#endif
-#ifndef BOUND
-#define BOUND 1024
-#endif
 constexpr int kMostHeld = 4;  // Pieces in a thread.
 static_assert(NORM ? !STATIC && !PER_TENSOR : !RESIDUAL && !KEEPS_NORM);
 
@@ -35,6 +29,10 @@ struct Quantize {
   float norm_eps;
 };
 
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 struct Row {
   struct Raw {
     RawPiece x, residual, weight;
@@ -46,12 +44,14 @@ struct Row {
 
   const Quantize& args;
   const int64_t token;
-  const bool real = true;
   // Of this thread's pieces. float64 makes the order in which threads are added of no account.
   double squares = 0;
 
-  // Where the block's threads hold the row exactly, no access needs to be checked.
-  __device__ int end() const { return !real ? 0 : kIsWide && WHOLE_BLOCKS && !LONG_ROWS ? 1 << 30 : args.k; }
+  // Where the block's threads hold the row exactly, the compiler may drop the checks of its end.
+  __device__ int end() const {
+    __builtin_assume(threadIdx.x < MAX_THREADS);
+    return kIsWide && WHOLE_BLOCKS && !LONG_ROWS ? 1 << 30 : args.k;
+  }
 
   __device__ Raw load(int index) const {
     Raw raw;
@@ -89,7 +89,7 @@ struct Row {
     span.first = first + threadIdx.x / kWarpSize * kCount * kWarpSize + threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) raw[i] = load(span.index(i));
-    Row{args, token + args.rows_ahead}.prefetch();
+    if (kIsWide && !LONG_ROWS) prefetch(token + args.rows_ahead);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) span.pieces[i] = unpack(raw[i], span.index(i), is_first_look);
     rotate(span, args.k);
@@ -129,12 +129,12 @@ struct Row {
     }
   }
 
-  __device__ void prefetch() const {
-    if (!args.rows_ahead || token >= args.m) return;
-    if (const int at = threadIdx.x * 64; at < args.k * kInBytes) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(args.x + token * args.x_stride * kInBytes + at));
-      if (RESIDUAL) asm volatile("prefetch.global.L2 [%0];" ::"l"(args.residual + token * args.residual_stride * kInBytes + at));
-    }
+  // A block loads nothing while it rotates, so it asks the L2 for the row of a later one.
+  __device__ void prefetch(int64_t later) const {
+    const int at = threadIdx.x * kMostHeld * kPiece;
+    if (later >= args.m || at >= args.k) return;
+    prefetch_to_l2(args.x + (later * args.x_stride + at) * kInBytes);
+    if (RESIDUAL) prefetch_to_l2(args.residual + (later * args.residual_stride + at) * kInBytes);
   }
 };
 
@@ -160,13 +160,13 @@ extern "C" __global__ void __launch_bounds__(1024)
 #endif
 
 template <int kHeld>
-__device__ inline void quantize_row(const Quantize& args, bool real) {
+__device__ inline void quantize_row(const Quantize& args) {
   __shared__ double squares_of_warps[kWarpSize];
   const int token = blockIdx.x, thread = threadIdx.x, lane = thread % kWarpSize;
   // The GEMM that follows may fetch its weights once everything earlier has ended or, if they are
   // constant, at once. Memory then stays busy from one GEMM to the next.
   if (args.constant_weights) admit_next_kernel();
-  if (real) wait_for_previous_kernel(/*admit_next=*/true);
+  wait_for_previous_kernel(/*admit_next=*/true);
 
   Range range;
   for (int i = thread; PER_TENSOR && i < args.range_count; i += blockDim.x) {
@@ -176,7 +176,7 @@ __device__ inline void quantize_row(const Quantize& args, bool real) {
   if (STATIC) given.scale = __uint_as_float(args.x_scale.bits(token, args.m, 0, 0));
   if (STATIC && ASYMMETRIC) given.zero_point = args.x_zero_point.bits(token, args.m, 0, 0);
 
-  Row row{args, token, real};
+  Row row{args, token};
   Span<kHeld> held;
   if constexpr (LONG_ROWS) {
     row.for_each_span(true, [&](const Span<kMostHeld>& span) { range.add(span); });
@@ -209,21 +209,17 @@ __device__ inline void quantize_row(const Quantize& args, bool real) {
     grid.scale = __fdiv_rn(grid.scale, root_mean_square);
     if (KEEPS_NORM) row.store_norm(root_mean_square);
   }
-  if (thread == 0 && real) args.scales[token] = grid.scale;
+  if (thread == 0) args.scales[token] = grid.scale;
   if (thread == 0 && ASYMMETRIC) args.zero_points[token] = grid.zero_point;
 }
 
 // A piece past the row's end costs nearly as much as a real one, so a thread keeps no more than it
 // must. That depends on M, which chooses the block's size, and so it cannot be a macro.
-extern "C" __global__ void __launch_bounds__(BOUND) quantize(const __grid_constant__ Quantize args) {
-  __builtin_assume(threadIdx.x < 1024);
-#pragma unroll 1
-  for (int real = REHEARSE ? args.m == 0 : 1; real < 2; ++real) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+    quantize(const __grid_constant__ Quantize args) {
   if constexpr (!kIsWide && !LONG_ROWS) {
-    if (args.k <= blockDim.x * kPiece) { quantize_row<1>(args, real); if (REHEARSE && !real) __syncthreads(); continue; }
-    if (args.k <= 2 * blockDim.x * kPiece) { quantize_row<2>(args, real); if (REHEARSE && !real) __syncthreads(); continue; }
+    if (args.k <= blockDim.x * kPiece) return quantize_row<1>(args);
+    if (args.k <= 2 * blockDim.x * kPiece) return quantize_row<2>(args);
   }
-  quantize_row<kMostHeld>(args, real);
-  if (REHEARSE && !real) __syncthreads();
-  }
+  quantize_row<kMostHeld>(args);
 }

@@ -10,7 +10,9 @@
 
 constexpr bool kIsWide = ROTATION == 1024;
 
-__device__ inline float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
+__device__ inline float power_of_two(int exponent) {
+  return __int_as_float((127 + exponent) << 23);
+}
 
 // What keeps the length of a block of 2^bits elements: one over the square root of their count.
 __device__ inline float normalizer(int bits) {

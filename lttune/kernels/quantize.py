@@ -9,11 +9,12 @@ from lttune.core.call import TermLayout, for_any_m
 from lttune.core.dtypes import ITEM_BYTES
 from lttune.core.scheme import WIDE_ROTATION, Scheme
 from lttune.cuda.driver import Gpu
-from lttune.cuda.functions import Function
+from lttune.cuda.functions import FIRST_ARCH_WITH_CLUSTERS, Function
 from lttune.cuda.nvrtc import Build
 from lttune.kernels.binding import term_fields
 
-PIECE, _MOST_HELD, _MAX_THREADS = 8, 4, 1024  # As in pieces.cuh and quantize.cu.
+PIECE, _MOST_HELD = 8, 4  # As in pieces.cuh and quantize.cu.
+_PREFETCH_BYTES_PER_SM = 32 * 1024  # Three times as much is slower than none.
 _STATIC_TERMS = ("x_scale", "x_zero_point")
 _INPUTS = ("x", "norm_weight", "residual")
 _ARRAYS = (*_INPUTS, "values", "scales", "zero_points", "sums", "normed", "ranges")
@@ -54,6 +55,11 @@ def load_width(dtype: str, alignment_bytes: int, *sizes: int) -> int:
     return math.gcd(math.gcd(16, alignment_bytes) // ITEM_BYTES[dtype], *sizes)
 
 
+def _max_threads(call: QuantizeCall) -> int:
+    """With 1,024, a norm and a wide rotation would not fit in a thread's registers."""
+    return 768 if call.norm and call.scheme.rotation == WIDE_ROTATION else 1024
+
+
 @for_any_m
 def build(call: QuantizeCall) -> Build:
     sizes, norm = (call.k, call.x_stride, call.residual_stride or 0), call.norm or Norm(0)
@@ -66,8 +72,9 @@ def build(call: QuantizeCall) -> Build:
         keeps_norm=int(norm.is_kept),
         residual=int(call.residual_stride is not None),
         whole_pieces=int(not call.values_stride % PIECE),
-        whole_blocks=int(not call.k % (call.scheme.rotation or 1)),
-        long_rows=int(call.k > _MAX_THREADS * _MOST_HELD * PIECE),
+        whole_blocks=int(not call.k % (call.scheme.rotation or 1) and call.k > 0),
+        max_threads=_max_threads(call),
+        long_rows=int(call.k > _max_threads(call) * _MOST_HELD * PIECE),
         **{name: int(flag) for name, flag in call.scheme._asdict().items()},
     )
 
@@ -88,7 +95,7 @@ def outputs(call: QuantizeCall) -> dict[str, tuple[tuple[int, ...], str]]:
 def _threads(gpu: Gpu, call: QuantizeCall) -> int:
     """A few rows end sooner on many threads each; many rows need more loads in flight instead."""
     one_piece_each, two_each, four_each = [
-        min(_MAX_THREADS, 32 * max(1, math.ceil(call.k / (32 * PIECE * held))))
+        min(_max_threads(call), 32 * max(1, math.ceil(call.k / (32 * PIECE * held))))
         for held in (1, 2, _MOST_HELD)
     ]
     if call.scheme.rotation == WIDE_ROTATION:  # A warp must hold a whole block.
@@ -102,18 +109,24 @@ def _threads(gpu: Gpu, call: QuantizeCall) -> int:
     return two_each if are_few or call.norm else four_each
 
 
-def SMEM() -> int:
-    return 0
+def _reserved_bytes(gpu: Gpu, call: QuantizeCall) -> int:
+    """A wide rotation's blocks cannot be made larger, so unused shared memory spreads them out."""
+    rows_per_sm = math.ceil(call.m / gpu.sm_count)
+    start_early = gpu.arch >= FIRST_ARCH_WITH_CLUSTERS
+    would_crowd = start_early and call.scheme.rotation == WIDE_ROTATION and 1 < rows_per_sm <= 4
+    return gpu.shared_bytes // (rows_per_sm + 2) if would_crowd else 0
 
 
-def AHEAD(gpu: Gpu, call: QuantizeCall) -> int:
-    return 0
+def _rows_ahead(gpu: Gpu, call: QuantizeCall) -> int:
+    row_bytes = call.k * ITEM_BYTES[call.dtype] * (1 if call.residual_stride is None else 2)
+    return gpu.sm_count * max(1, _PREFETCH_BYTES_PER_SM // max(1, row_bytes))
 
 
 @lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
 def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
     """`arrays` names those whose addresses each launch gives."""
-    function = Function(gpu, build(call), _threads(gpu, call), SMEM(), dependent=True)
+    block = _threads(gpu, call), _reserved_bytes(gpu, call)
+    function = Function(gpu, build(call), *block, dependent=True)
     range_count = min(call.m, _MAX_RANGES)
     late = tuple([f"{name}.data" if name in _STATIC_TERMS else name for name in arrays])
     fields: dict[str, float] = {name: 0 for name in _ARRAYS if name not in arrays}
@@ -126,7 +139,7 @@ def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
         "range_count": range_count,
         "constant_weights": call.constant_weights,
         "norm_eps": call.norm.eps if call.norm else 0,
-        "rows_ahead": AHEAD(gpu, call),
+        "rows_ahead": _rows_ahead(gpu, call),
     }
     quantize = function.launcher(call.m, late, fields)
     if not call.scheme.per_tensor:

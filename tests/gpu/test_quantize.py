@@ -89,7 +89,7 @@ def test_every_scheme_has_the_bits_of_the_cpu(torch, scheme, m, k, dtype):
 
 
 @pytest.mark.parametrize("rotation", [8, 128, 256, 1024])
-@pytest.mark.parametrize("k", [3, 8, 576, 960, 1024, 2040, 14336, 32768, 33792, 53248 + 72])
+@pytest.mark.parametrize("k", [3, 40, 576, 960, 1024, 2040, 14336, 32768, 33792, 53248 + 72])
 def test_every_block_of_a_rotation_has_the_bits_of_the_cpu(torch, rotation, k):
     from lttune.torch import plain
 
@@ -129,6 +129,7 @@ def test_fp8_has_the_bits_of_the_cpu(gpu, torch, options):
         (5, 1001, "float16", Scheme(asymmetric=True)),
         (3, 4096, "bfloat16", Scheme(rotation=64)),
         (300, 4096, "bfloat16", Scheme(rotation=1024)),
+        (3, 25600, "bfloat16", Scheme(rotation=1024)),
         (4, 20000, "float32", Scheme(rotation=1024)),
         (4, 40001, "float16", Scheme(rotation=1024)),
     ],
