@@ -64,8 +64,14 @@ struct Hadamard {
   // 2t + b, and r meets q.
   __device__ Hadamard(int g, int t) {
     const uint32_t first = 0x28002800 ^ parity(g & 2 * t) * 0x80008000 ^ uint32_t(g) << 31;
+    // The MMAs need only one quadruple of registers and its negative. blockIdx.y is 0, and hides
+    // that their words repeat: the compiler would keep one of each, and copy it about for every
+    // MMA.
 #pragma unroll
-    for (int i = 0; i < 16; ++i) words[i / 4][i % 4] = first ^ parity(i / 4 & i % 4) * 0x80008000;
+    for (int i = 0; i < 16; ++i) {
+      const int r = i / 4, q = i % 4, place = (r & q & 2) * 2 + r % 2 * 2 + q % 2;
+      words[r][q] = (first ^ parity(r & q) * 0x80008000) + place * blockIdx.y;
+    }
   }
 
   // Piece j gives the columns (t, q, b) of one vector for each g, as its element 2q + b. Then
