@@ -94,5 +94,6 @@ def gather_gemm_scatter(
     `out` is overwritten.
     """
     known, *arrays = rules._parts if isinstance(rules, Rulebook | Routing) else (None, rules)
-    given = Operands(x, w, out, w_scale, x_scale, bias, None, None, *arrays)
+    routed = dict(zip(("rules", "sorted_rules"), arrays, strict=False))
+    given = Operands(x, w, out, w_scale, x_scale, bias, **routed)
     return run(GATHER.name, given, out_dtype, (known, str(gate or "")), cache)
