@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lttune.core.layer import KeptWeight
 from lttune.core.scheme import ROW_BYTES
 from lttune.torch import terms
-from lttune.torch.layers.int8 import Dense, Int8Linear
+from lttune.torch.layers.int8 import Int8Linear
 from lttune.torch.layers.module import parameters_of
 from lttune.torch.layers.stock import is_watched
 from lttune.torch.weight import wrap
@@ -43,7 +43,8 @@ class Join:
         for place, (layer, part) in enumerate(zip(layers, parts, strict=True)):
             rows = slice(start, start := start + len(part.w))
             views = {name: whole[rows] for name, whole in wholes.items()}
-            layer.weight = wrap(part._replace(**views), layer.weight.dtype)
+            old = layer.weight
+            layer.weight = nn.Parameter(wrap(part._replace(**views), old.dtype), old.requires_grad)
             if self.bias is not None and layer.bias is not None:
                 layer.bias.data = self.bias.detach()[rows]
             layer.weight.share = Share(self, place, _address(layer.bias))
@@ -73,7 +74,9 @@ def join_of(layers: Sequence[Any], is_compiling: bool = False) -> Join | None:
     """None once a sibling has been replaced, hooked, patched or given other tensors."""
     join, place = None, -1
     for layer in layers:
-        if not isinstance(layer, Dense) or is_watched(layer):
+        # A compiled model would compare the types in Python, at each call.
+        is_ours = isinstance(layer, Int8Linear) if is_compiling else type(layer) is Int8Linear
+        if not is_ours or is_watched(layer):
             return None
         given = parameters_of(layer) if is_compiling else layer._parameters
         share = getattr(given.get("weight"), "share", None)

@@ -17,6 +17,11 @@ from tests.torch.models import FAMILIES, SCHEMES, logits, tiny, transformers, wi
 JOINED = 2 * [(64, 128), (64, 64), (64, 176), (88, 64)]
 
 
+class Negated(Int8Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
 def joins(model):
     return {layers[0].weight.share.join: layers for layers, _ in joined_calls(model)}
 
@@ -81,6 +86,7 @@ def test_a_model_stays_joined_and_holds_each_weight_once(change, gemms):
         lambda attention: setattr(attention.v_proj, "bias", None),
         lambda attention: setattr(attention.v_proj.bias, "data", torch.ones(32)),
         lambda attention: setattr(attention, "v_proj", attention.k_proj),
+        lambda attention: setattr(attention.v_proj, "__class__", Negated),
         lambda attention: setattr(attention.v_proj, "forward", lambda x: x[..., :32]),
         lambda attention: setattr(attention, "v_proj", nn.Sequential(attention.k_proj)),
         lambda attention: attention.v_proj.register_forward_hook(lambda _, __, y: -y),
