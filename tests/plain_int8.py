@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lttune.torch import Int8Linear
-from lttune.torch.plain import rotated
+from lttune.torch.plain import rotated, steps
 
 
 class PlainLinear(nn.Module):
@@ -20,7 +20,8 @@ class PlainLinear(nn.Module):
         largest = rows.abs().amax(dim=-1, keepdim=True)
         # PyTorch would multiply by the reciprocal of a plain number, which rounds differently.
         x_scale = largest / torch.full_like(largest, 127)
-        sums = (rows / x_scale).nan_to_num(0).round().double() @ self.weight.double().T
+        values = steps(rows, x_scale, self.rotation).nan_to_num(0).round()
+        sums = values.double() @ self.weight.double().T
         y = sums.float() * self.scale * x_scale
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 

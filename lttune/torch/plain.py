@@ -33,8 +33,10 @@ def _divided(dividend: Tensor, divisor: float) -> Tensor:
     return dividend / torch.full_like(dividend, divisor)
 
 
-def _times_reciprocal(x: Tensor, scales: Tensor) -> Tensor:
-    """The exact product with a reciprocal that has float32's digits, and any exponent."""
+def steps(x: Tensor, scales: Tensor, rotation: int) -> Tensor:
+    """x / scales. After the wide rotation, the exact product with a 24-bit reciprocal."""
+    if rotation != WIDE_ROTATION:
+        return x / scales
     digits, exponents = scales.frexp()
     return x.double() * digits.reciprocal().double() * 2 ** -exponents.double()
 
@@ -50,12 +52,12 @@ def _mix(columns: Tensor, first: int, end: int) -> None:
         first *= 2
 
 
-def _float16_steps(columns: Tensor) -> Tensor:
+def _float16_units(columns: Tensor) -> Tensor:
     """For each input, the power of two that brings its span of the row below 2^-5."""
     spans = functional.pad(columns.abs(), (0, 0, 0, -len(columns) % WIDE_ROTATION))
     exponents = spans.unflatten(0, (-1, WIDE_ROTATION)).amax(1).view(torch.int32) >> 23
-    steps = ((exponents + 6).clamp(max=247) << 23).view(torch.float32)
-    return steps.repeat_interleave(WIDE_ROTATION, 0)[: len(columns)]
+    units = ((exponents + 6).clamp(max=247) << 23).view(torch.float32)
+    return units.repeat_interleave(WIDE_ROTATION, 0)[: len(columns)]
 
 
 def rotated(x: Tensor, rotation: int, back: bool = False, as_kernel: bool = False) -> Tensor:
@@ -80,10 +82,10 @@ def rotated(x: Tensor, rotation: int, back: bool = False, as_kernel: bool = Fals
     factors = torch.cat([part.new_full((size, 1), min(size, rotation) ** -0.5) for size in sizes])
     part *= 1 if back else signs
     if is_wide and as_kernel:
-        steps = _float16_steps(columns)[:length]
-        _mix(part.copy_((part / steps).half()), 1, WIDE_GROUP)
+        units = _float16_units(columns)[:length]
+        _mix(part.copy_((part / units).half()), 1, WIDE_GROUP)
         _mix(part.copy_((part / WIDE_GROUP).half()), WIDE_GROUP, rotation)
-        factors = factors * WIDE_GROUP * steps
+        factors = factors * WIDE_GROUP * units
     else:
         _mix(part, 1, rotation)
     part *= factors * signs if back else factors
@@ -112,8 +114,8 @@ def quantize(
         values = (x / scales).clamp(-largest(dtype), largest(dtype)).to(dtype).float()
     else:
         lowest = -128 if scheme.static or scheme.asymmetric else -127
-        steps = _times_reciprocal(x, scales) if scheme.rotation == WIDE_ROTATION else x / scales
-        values = (steps.round().float() + zero_points).clamp(lowest, 127)
+        values = steps(x, scales, scheme.rotation).round().float()
+        values = (values + zero_points).clamp(lowest, 127)
     return values.where(scales > 0, 0), scales, zero_points.where(scales > 0, 0)
 
 

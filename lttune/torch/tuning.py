@@ -13,7 +13,7 @@ from lttune.runtime import caches
 from lttune.runtime.ready import waiting
 from lttune.torch.fusion.fusing import joined_calls
 from lttune.torch.layers.experts import Int8Experts
-from lttune.torch.layers.module import layers_of, use_cache
+from lttune.torch.layers.module import Int8Module, layers_of, use_cache
 from lttune.tuning import api
 from lttune.workloads.grids import paddle_ms
 
@@ -60,7 +60,12 @@ def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], object]]:
 
 
 def _activation_dtype(model: nn.Module) -> Any:
-    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.bfloat16)
+    """An int8 layer that was made from bare values shows float32, which says nothing of x."""
+    for module in model.modules():
+        for p in module.parameters(recurse=False):
+            if p.is_floating_point() and (p.itemsize == 2 or not isinstance(module, Int8Module)):
+                return p.dtype
+    return torch.bfloat16
 
 
 def tune(

@@ -39,61 +39,68 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+# What each fused class was made from. A compiled model checks this once, but an attribute or a
+# method once for each module, at every call.
+MADE_FROM: dict[type, tuple[Any, Any]] = {}
 
 
 class Fused(nn.Module):  # type: ignore[misc]
-    _base: Any
-    _entry: Any
     _gate = ""
-
-    def _finish(self, known: Any, args: Any, kwargs: Any) -> Any:
-        """The module's result, given its gated product or its children's stand-ins."""
-        if self._gate:
-            return self._modules["down_proj"](known)
-        outer, _thread.stand_ins = _thread.stand_ins, known
-        try:
-            return self._base.forward(self, *args, **kwargs)
-        finally:
-            _thread.stand_ins = outer
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         """The class has no name to be imported by."""
-        return _blank, (self._base, tuple(self._modules)), self.__getstate__()
+        return _blank, (MADE_FROM[type(self)][0], tuple(self._modules)), self.__getstate__()
+
+
+def _finish(module: Fused, known: Any, args: Any, kwargs: Any) -> Any:
+    """The module's result, given its gated product or its children's stand-ins."""
+    if module._gate:
+        return module._modules["down_proj"](known)
+    outer, _thread.stand_ins = _thread.stand_ins, known
+    try:
+        return MADE_FROM[type(module)][0].forward(module, *args, **kwargs)
+    finally:
+        _thread.stand_ins = outer
+
+
+def multiply(
+    module: Fused, x: Tensor, prologue: Prologue = NO_PROLOGUE, compiled: bool = False
+) -> Any:
+    """What siblings read, and their stand-ins or gated product, unless they run apart."""
+    base, entry = MADE_FROM[type(module)]
+    is_known = stock_name(base) and Int8Linear.forward is _LINEAR_FORWARD
+    if _global_forward_hooks or _global_forward_pre_hooks or not is_known:
+        return None
+    if not (join := joining.join_of(layers := siblings(module), compiled)):
+        return None
+    if (gate := module._gate) and gate != gate_of(module._modules[entry.activation]):
+        return None
+    if torch.is_grad_enabled():
+        own = [tensor for layer in layers for tensor in layer._parameters.values()]
+        if needs_gradient(x, prologue.norm_weight, *own):
+            return None
+    if (has_norm := prologue is not NO_PROLOGUE) and not join.takes_norm:
+        return None
+    bias = joining.joined_bias(layers, join.sizes) if compiled else join.bias
+    epilogue = Epilogue(bias, gate) if gate or bias is not None else NO_EPILOGUE
+    y = linear(x, join.weight, prologue, epilogue, layers[0].cache, has_norm)
+    y, x = y if has_norm else (y, x)
+    if gate:
+        return x, y
+    make, shares = partial if compiled else _StandIn, zip(layers, join.split(y), strict=False)
+    return x, {layer: make(_share, layer, x, share) for layer, share in shares}
+
+
+def siblings(module: Fused) -> list[Any]:
+    return list(map(module._modules.get, MADE_FROM[type(module)][1].layers))
 
 
 class FusedSiblings(Fused):
-    def layers(self) -> list[Any]:
-        return list(map(self._modules.get, self._entry.layers))
-
-    def multiply(self, x: Tensor, prologue: Prologue = NO_PROLOGUE, compiled: bool = False) -> Any:
-        """What the layers read, and their stand-ins or gated product, unless they run apart."""
-        is_known = stock_name(self._base) and Int8Linear.forward is _LINEAR_FORWARD
-        if _global_forward_hooks or _global_forward_pre_hooks or not is_known:
-            return None
-        if not (join := joining.join_of(layers := self.layers(), compiled)):
-            return None
-        if (gate := self._gate) and gate != gate_of(self._modules[self._entry.activation]):
-            return None
-        if torch.is_grad_enabled():
-            own = [tensor for layer in layers for tensor in layer._parameters.values()]
-            if needs_gradient(x, prologue.norm_weight, *own):
-                return None
-        if (has_norm := prologue is not NO_PROLOGUE) and not join.takes_norm:
-            return None
-        bias = joining.joined_bias(layers, join.sizes) if compiled else join.bias
-        epilogue = Epilogue(bias, gate) if gate or bias is not None else NO_EPILOGUE
-        y = linear(x, join.weight, prologue, epilogue, layers[0].cache, has_norm)
-        y, x = y if has_norm else (y, x)
-        if gate:
-            return x, y
-        make, shares = partial if compiled else _StandIn, zip(layers, join.split(y), strict=False)
-        return x, {layer: make(_share, layer, x, share) for layer, share in shares}
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if x is None or not (found := self.multiply(x, NO_PROLOGUE, _is_compiling())):
-            return self._base.forward(self, *args, **kwargs)
-        return self._finish(found[1], args, kwargs)
+        if x is None or not (found := multiply(self, x, NO_PROLOGUE, _is_compiling())):
+            return MADE_FROM[type(self)][0].forward(self, *args, **kwargs)
+        return _finish(self, found[1], args, kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
@@ -112,17 +119,18 @@ def _share(layer: nn.Module, foreseen: Tensor, share: Tensor, x: Tensor) -> Tens
 class FusedBlock(Fused):
     def readers(self) -> Iterator[tuple[nn.Module, FusedSiblings]]:
         """Each norm, and the child that may compute it."""
-        for name, reader_name in self._entry.feeds:
+        for name, reader_name in MADE_FROM[type(self)][1].feeds:
             norm, reader = self._modules.get(name), self._modules.get(reader_name)
             if isinstance(reader, FusedSiblings) and not (is_watched(norm) or is_watched(reader)):
                 yield norm, reader
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        base = MADE_FROM[type(self)][0]
         # A compiler joins a norm to the residual add instead.
-        if not args or is_traced(args[0]) or _is_autocast() or not stock_name(self._base):
-            return self._base.forward(self, *args, **kwargs)
+        if not args or is_traced(args[0]) or _is_autocast() or not stock_name(base):
+            return base.forward(self, *args, **kwargs)
         stand_ins = {norm: _StandIn(_norm, norm, reader) for norm, reader in self.readers()}
-        return self._finish(stand_ins, args, kwargs)
+        return _finish(self, stand_ins, args, kwargs)
 
 
 def prologue_of(norm: nn.Module, x: Tensor) -> Prologue | None:
@@ -134,7 +142,7 @@ def prologue_of(norm: nn.Module, x: Tensor) -> Prologue | None:
 
 def _norm(norm: nn.Module, reader: FusedSiblings, x: Tensor) -> Tensor:
     """The kernel that quantises for the reader also writes the floats that this returns."""
-    if (prologue := prologue_of(norm, x)) and (found := reader.multiply(x, prologue)):
+    if (prologue := prologue_of(norm, x)) and (found := multiply(reader, x, prologue)):
         _thread.stand_ins[reader] = _StandIn(_read, reader, *found)
         return found[0]
     return norm(x)
@@ -142,7 +150,7 @@ def _norm(norm: nn.Module, reader: FusedSiblings, x: Tensor) -> Tensor:
 
 def _read(reader: FusedSiblings, foreseen: Tensor, known: Any, *args: Any, **kwargs: Any) -> Any:
     is_foreseen = foreseen is (args[0] if args else kwargs.get("hidden_states"))
-    return reader._finish(known, args, kwargs) if is_foreseen else reader(*args, **kwargs)
+    return _finish(reader, known, args, kwargs) if is_foreseen else reader(*args, **kwargs)
 
 
 def _child(name: str) -> property:
@@ -156,10 +164,11 @@ def _child(name: str) -> property:
 
 @cache
 def _fused_class(base: Any, children: tuple[str, ...]) -> type:
-    entry = TABLE[base.__name__]
-    members = {"__module__": base.__module__, "_base": base, "_entry": entry}
+    entry, members = TABLE[base.__name__], {name: _child(name) for name in children}
     mixin = FusedSiblings if isinstance(entry, Siblings) else FusedBlock
-    return type(base.__name__, (mixin, base), members | {name: _child(name) for name in children})
+    fused = type(base.__name__, (mixin, base), members | {"__module__": base.__module__})
+    MADE_FROM[fused] = base, entry
+    return fused
 
 
 def _blank(base: Any, children: tuple[str, ...]) -> Any:
@@ -168,7 +177,7 @@ def _blank(base: Any, children: tuple[str, ...]) -> Any:
 
 
 def _rejoin(module: FusedSiblings, *_: Any) -> None:
-    joining.rejoin(module.layers())
+    joining.rejoin(siblings(module))
 
 
 def make_fused(module: nn.Module) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lttune.torch.fusion import joining
-from lttune.torch.fusion.fused import Fused, FusedBlock, FusedSiblings, make_fused, prologue_of
+from lttune.torch.fusion import fused, joining
+from lttune.torch.fusion.fused import FusedBlock, FusedSiblings, make_fused, multiply, prologue_of
 from lttune.torch.fusion.table import TABLE, Block, Siblings
 from lttune.torch.layers.stock import gate_of, stock_name
 
 
 def fuse_module(module: nn.Module, glue: bool) -> None:
-    entry = TABLE.get(stock_name(module._base if isinstance(module, Fused) else type(module)))
+    entry = TABLE.get(stock_name(fused.MADE_FROM.get(type(module), [type(module)])[0]))
     children = module._modules
     if "forward" in vars(module):
         return
@@ -46,10 +46,10 @@ def joined_calls(model: nn.Module) -> Iterator[tuple[list[Any], Callable[[Tensor
     norms = {reader: norm for block in blocks for norm, reader in block.readers()}
 
     def run(module: FusedSiblings, x: Tensor) -> None:
-        module.multiply(x)
+        multiply(module, x)
         if module in norms and (prologue := prologue_of(norms[module], x)):
-            module.multiply(x, prologue)
+            multiply(module, x, prologue)
 
     for module in model.modules():
-        if isinstance(module, FusedSiblings) and joining.join_of(module.layers()):
-            yield module.layers(), partial(run, module)
+        if isinstance(module, FusedSiblings) and joining.join_of(fused.siblings(module)):
+            yield fused.siblings(module), partial(run, module)

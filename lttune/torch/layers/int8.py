@@ -29,6 +29,7 @@ class Dense(Int8Module):
         """`weight` is [N, K]."""
         Int8Module.__init__(self)
         self.out_features, self.in_features = weight.shape
+        self.ORDER = self.ORDER  # A compiled model checks a class's attribute more slowly.
         self.weight = weight if self.ORDER == "nk" else weight.T
         if bias is not None:  # The float layer may live on, and be moved or changed.
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)

@@ -53,11 +53,10 @@ def parameters_of(layer: Any) -> Any:
 
 
 class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
-    cache = ""  # A file of tuned plans.
-
     def __init__(self) -> None:
         nn.Module.__init__(self)
         self._parameters: dict[str, Any] = {}
+        self.cache = ""  # A file of tuned plans.
 
     def int8_weights(self) -> dict[str, Int8Weight]:
         return {name: p for name, p in self._parameters.items() if isinstance(p, Int8Weight)}
