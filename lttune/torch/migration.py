@@ -70,7 +70,7 @@ def upgrade_layer(layer: nn.Module) -> None:
         notes.pop(name, None)
     if transposed:
         layer.__class__ = import_module("lttune.torch.layers.conv1d").Int8Conv1D
-    layer.cache = layer.cache
+    layer.cache = notes.get("cache")
     for name in names:
         weight = _weight(stored, name, dtype, like)
         setattr(layer, name, weight.T if transposed else weight)

@@ -31,6 +31,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     """
 
     held: Weight
+    fields: dict[str, Any]  # The same. A compiled model need not check a dict that is unchanged.
     qdata = property(lambda self: self.held.w, doc="int8, or e4m3 from a checkpoint that has that.")
     scale = property(lambda self: self.held.w_scale)
     sums = property(lambda self: self.held.w_sums)
@@ -162,7 +163,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         """PyTorch alone would take the new sizes and device, and leave the old values."""
         Tensor.data.__set__(self, new := self.holding(values))
         if new.qdata is not self.qdata:
-            self.held, self.share = new.held, None
+            self.held, self.fields, self.share = new.held, new.fields, None
 
     # Whoever calls these wants memory that holds floats.
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -207,11 +208,13 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         return _wrap(Weight(*map(tensors.get, _TENSORS), *options), dtype, shape, strides, offset)
 
 
-def held(weight: Int8Weight) -> Weight:
-    """For a layer's call. torch.export sees a tensor only if it is read by its own name."""
-    if _is_compiling() and not torch.compiler.is_dynamo_compiling():
+def held(weight: Any) -> Weight:
+    """For the call of an Int8Weight or a join."""
+    if not _is_compiling():
+        return weight.held  # type: ignore[no-any-return]
+    if isinstance(weight, Int8Weight):  # torch.export sees only what is read by its own name.
         return Weight(*(getattr(weight, name) for name in _TENSORS), *weight.held[len(_TENSORS) :])
-    return weight.held
+    return Weight(*(weight.fields[name] for name in Weight._fields))
 
 
 def wrap(weight: Weight, dtype: torch.dtype, view: Tensor | None = None) -> Any:
@@ -224,7 +227,7 @@ def _wrap(weight: Weight, dtype: torch.dtype, shape: Any, strides: Any, offset: 
     new = Tensor._make_wrapper_subclass(
         Int8Weight, shape, strides, offset, dtype=dtype, device=weight.w.device
     )
-    new.held, new.share = KeptWeight(*weight), None
+    new.held, new.fields, new.share = KeptWeight(*weight), weight._asdict(), None
     whole = [*zip(weight.w.shape, dense_strides(tuple(weight.w.shape)), strict=True)]
     own = None if offset else [*zip(shape, strides, strict=True)]
     new.order = "nk" if own == whole else "kn" if own == whole[::-1] else ""

@@ -95,7 +95,7 @@ def test_what_peft_trains_gets_the_float_models_gradients(family, config):
 def test_accelerate_offloads_it_in_int8(family, offload_buffers):
     model = convert(tiny(family), fuse=True)
     expected, weights = logits(model), [p for p in model.parameters() if hasattr(p, "qdata")]
-    held = [weakref.ref(w.share.join.weight.w if w.share else w.qdata) for w in weights]
+    held = [weakref.ref(w.share.join.held.w if w.share else w.qdata) for w in weights]
     elsewhere = copy.deepcopy(model.state_dict())  # As the copy from a GPU is.
     del weights
     accelerate.cpu_offload(model, torch.device("cpu"), offload_buffers, state_dict=elsewhere)

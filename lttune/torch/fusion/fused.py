@@ -21,6 +21,7 @@ from lttune.torch.layers.int8 import Int8Linear
 from lttune.torch.layers.stock import gate_of, is_watched, stock_name
 from lttune.torch.linear import linear
 from lttune.torch.operators import is_traced, needs_gradient
+from lttune.torch.weight import held
 
 _is_compiling, _is_autocast = torch.compiler.is_compiling, torch._C._is_any_autocast_enabled
 _LINEAR_FORWARD = Int8Linear.forward
@@ -83,7 +84,7 @@ def multiply(
         return None
     bias = joining.joined_bias(layers, join.sizes) if compiled else join.bias
     epilogue = Epilogue(bias, gate) if gate or bias is not None else NO_EPILOGUE
-    y = linear(x, join.weight, prologue, epilogue, layers[0].cache, has_norm)
+    y = linear(x, held(join), prologue, epilogue, layers[0].cache, has_norm)
     y, x = y if has_norm else (y, x)
     if gate:
         return x, y

@@ -23,7 +23,7 @@ def fuse_module(module: nn.Module, glue: bool) -> None:
         joining.rejoin(layers := [children.get(name) for name in entry.layers])
         if join := joining.join_of(layers):
             make_fused(module)
-            if glue and not join.weight.scheme.fp8 and len(set(join.sizes)) == 1:
+            if glue and not join.held.scheme.fp8 and len(set(join.sizes)) == 1:
                 module._gate = gate_of(children.get(entry.activation))
     elif isinstance(entry, Block) and glue:
         make_fused(module)

@@ -32,13 +32,14 @@ class Join:
 
     def __init__(self, layers: Sequence[Int8Linear]) -> None:
         parts = [layer.weight.held for layer in layers]
-        self.sizes = [len(part.w) for part in parts]
+        self.sizes = tuple(len(part.w) for part in parts)
         names = [name for name in _BY_CHANNEL if getattr(parts[0], name) is not None]
         wholes = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
         wholes["w"] = terms.padded(wholes["w"])
-        self.weight = KeptWeight(*parts[0]._replace(**wholes))
+        self.fields = parts[0]._asdict() | wholes
+        self.held = KeptWeight(**self.fields)
         self.bias = joined_bias(layers, self.sizes)
-        self.takes_norm = not (self.weight.per_tensor or self.weight.scheme.static)
+        self.takes_norm = not (self.held.per_tensor or self.held.scheme.static)
         start = 0
         for place, (layer, part) in enumerate(zip(layers, parts, strict=True)):
             rows = slice(start, start := start + len(part.w))
@@ -50,7 +51,7 @@ class Join:
             layer.weight.share = Share(self, place, _address(layer.bias))
         # A slice may change the last bit of what reads it: other libraries' kernels choose their
         # code by alignment, and the CPU's by where a row ends.
-        self.slices = self.weight.w.is_cuda and not any(size % ROW_BYTES for size in self.sizes)
+        self.slices = self.held.w.is_cuda and not any(size % ROW_BYTES for size in self.sizes)
 
     def split(self, y: Tensor) -> Any:
         split = torch.split_with_sizes if self.slices else torch.split_with_sizes_copy
@@ -61,7 +62,7 @@ def _address(bias: Tensor | None) -> int:
     return 0 if bias is None else bias.data_ptr()
 
 
-def joined_bias(layers: Sequence[nn.Module], sizes: list[int]) -> Tensor | None:
+def joined_bias(layers: Sequence[nn.Module], sizes: Sequence[int]) -> Tensor | None:
     biases = [parameters_of(layer)["bias"] for layer in layers]
     if not (given := [bias for bias in biases if bias is not None]):
         return None

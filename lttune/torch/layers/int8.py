@@ -49,7 +49,7 @@ class Dense(Int8Module):
     def explain(self, m: int, dtype: Any = torch.bfloat16) -> choice.Choice:
         """Which plan this layer gets for `m` tokens, and why."""
         cache, share = caches.load_once(self.cache) if self.cache else None, self.weight.share
-        n, k = (share.join.weight.w if share else self.weight.qdata).shape
+        n, k = (share.join.held.w if share else self.weight.qdata).shape
         with torch.cuda.device(self.weight.get_device()):
             return explaining.explain(m, k, n, out_dtype=dtype, cache=cache, **self._problem)
 

@@ -49,7 +49,7 @@ def test_every_scheme_joins(scheme, gemms):
 def reloaded(model, **options):
     blank = convert(tiny(), fuse=True)
     for join in joins(blank):
-        join.weight.w.zero_()
+        join.held.w.zero_()
     blank.load_state_dict(model.state_dict(), **options)
     return blank
 
@@ -72,7 +72,7 @@ def test_a_model_stays_joined_and_holds_each_weight_once(change, gemms):
     assert torch.equal(found, logits(convert(tiny())))
     for join, layers in joins(model).items():
         for layer in layers:
-            assert layer.weight.qdata.untyped_storage().data_ptr() == join.weight.w.data_ptr()
+            assert layer.weight.qdata.untyped_storage().data_ptr() == join.held.w.data_ptr()
 
 
 @pytest.mark.parametrize("scheme", ["asymmetric", "static"])
