@@ -1,6 +1,6 @@
 """What a server meets: new token counts, eager calls, odd sizes and caches that fit badly.
 
-python -m benchmarks.runtimes.serving [stalls|host|odd|caches|rotate]...
+python -m benchmarks.runtimes.serving [stalls|host|odd|caches]...
 """
 
 import argparse
