@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lttune.core.checkpoint import SECTIONS
 from lttune.core.dtypes import FP8
 from lttune.core.problem import checked_size
 from lttune.errors import ArgumentError, CacheWarning, FileError, SetupError
@@ -23,7 +24,7 @@ from lttune.workloads.models.formats import Format
 from lttune.workloads.models.headers import header_model
 from lttune.workloads.models.layer import Layer, Model, check_tp
 from lttune.workloads.models.quantization import Quantization
-from lttune.workloads.models.sources import SECTIONS, Source, locate, preset_names
+from lttune.workloads.models.sources import Source, locate, preset_names
 
 __all__ = ["model_gemms", "model_layers", "preset_names"]
 

@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 from transformers.pytorch_utils import Conv1D
 
+from lttune.core.checkpoint import SECTIONS
 from lttune.workloads.models import names
 from lttune.workloads.models.building import BuildError
 from lttune.workloads.models.layer import Layer, Model, Split
-from lttune.workloads.models.sources import SECTIONS
 
 # For a config that names no class: the fullest model first.
 _TASKS = (

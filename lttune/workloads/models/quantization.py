@@ -1,5 +1,6 @@
 """How a checkpoint is quantised: the format of each layer, and which stay in floats."""
 
+from lttune.core.checkpoint import SECTIONS
 from lttune.workloads.models.formats import INT8, Format
 from lttune.workloads.models.methods import (
     FLOATS,
@@ -9,7 +10,7 @@ from lttune.workloads.models.methods import (
     targets_of,
 )
 from lttune.workloads.models.selection import Selection
-from lttune.workloads.models.sources import SECTIONS, Source
+from lttune.workloads.models.sources import Source
 
 # compressed-tensors and ModelOpt, AWQ and fp8, vLLM's fp8, bitsandbytes, ModelOpt, Quark.
 _IGNORE_LISTS = (

@@ -15,9 +15,6 @@ from lttune.errors import ArgumentError, FileError, SetupError, file_errors
 # Far above any config, so that a file of weights is refused without being read whole.
 MAX_CONFIG_BYTES = 2**24
 
-# Where a config says how the model is quantised. Early checkpoints have the second.
-SECTIONS = ("quantization_config", "compression_config")
-
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
 _INDEX = "model.safetensors.index.json"
 _MODELOPT_CONFIG = "hf_quant_config.json"
