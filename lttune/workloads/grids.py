@@ -1,6 +1,7 @@
 """Lists of sizes, and the grids that they span."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from lttune.core.problem import Shape, checked_size
 from lttune.errors import ArgumentError
@@ -50,10 +51,10 @@ def parse_list(name: str, text: str) -> list[int]:
     return list(dict.fromkeys(sizes))
 
 
-def grid(ms: Sequence[int], layers: Iterable[tuple[int, int]], *form: str) -> list[Shape]:
-    """Every M on every distinct (K, N)."""
-    distinct: dict[tuple[int, int], None] = {}
+def grid(ms: Sequence[int], layers: Iterable[tuple[Any, ...]], *form: str) -> list[Shape]:
+    """Every M on every distinct (K, N). The `form` is that of all, or follows each one's N."""
+    distinct: dict[tuple[Any, ...], None] = {}
     for layer in layers:
         distinct[layer] = None
         check_count(len(ms) * len(distinct))
-    return [Shape.checked(m, k, n, *form) for k, n in distinct for m in ms]
+    return [Shape.checked(m, *layer, *form) for layer in distinct for m in ms]

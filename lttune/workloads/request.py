@@ -10,7 +10,7 @@ from lttune.core.problem import Shape
 from lttune.core.resources import cache_path
 from lttune.core.variant import SCALES, Variant, asked_variant, checked_form
 from lttune.errors import ArgumentError, CacheWarning
-from lttune.workloads.grids import check_count, grid, paddle_ms
+from lttune.workloads.grids import grid, paddle_ms
 from lttune.workloads.models import model_gemms
 from lttune.workloads.models.formats import INT8
 from lttune.workloads.models.layer import Layer
@@ -66,9 +66,7 @@ class Request:
         )
         has_floats = any(layer.format != INT8 for layer in layers)
         forms = {layer: self._form(layer, has_floats) for layer in layers}
-        distinct = dict.fromkeys((layer.k, layer.n, *form) for layer, form in forms.items())
-        check_count(len(ms) * len(distinct))
-        shapes = [Shape.checked(m, *layer) for layer in distinct for m in ms]
+        shapes = grid(ms, ((layer.k, layer.n, *form) for layer, form in forms.items()))
         grouped = [(x.k, x.n) for x in routed if forms[x] == checked_form("int8")]
         if not grouped:
             return shapes
