@@ -63,8 +63,9 @@ def report(model: nn.Module, model_config: Any) -> None:
         m for m in model.modules() if isinstance(m, LinearBase) or hasattr(m, "lttune_product")
     ]
     offered = [layer.lttune_product for layer in layers if hasattr(layer, "lttune_product")]
-    tuned = [product for product in offered if product.is_tuned(dtype_name(model_config.dtype))]
-    running = [product for product in offered if not product.is_fp8 or product in tuned]
+    is_tuned = {p: p.is_tuned(dtype_name(model_config.dtype)) for p in dict.fromkeys(offered)}
+    tuned = [product for product in offered if is_tuned[product]]
+    running = [product for product in offered if not product.is_fp8 or is_tuned[product]]
     if not running:
         # A speculative decoder's small model is usually float, beside one that runs on lttune.
         if model_config.runner_type != "draft":
