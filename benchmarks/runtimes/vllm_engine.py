@@ -218,11 +218,8 @@ def main(folder):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dtype", choices=("int8", "fp8"), default="int8")
-    arguments, cache, peers = (
-        parser.parse_args(),
-        str(folder / "cache.csv"),
-        ("int8", "fp8", "bf16"),
-    )
+    arguments = parser.parse_args()
+    cache, peers = str(folder / "cache.csv"), ("int8", "fp8", "bf16")
     dtype, pairs = arguments.dtype, [(peer, "lttune") for peer in peers]
     engines = {"lttune": start(folder / "lttune", dtype, LTTUNE_CACHE=cache)}
     engines |= {peer: start(folder / peer, peer, LTTUNE_CACHE="") for peer in peers}

@@ -45,12 +45,8 @@ class DecodeWindow:
     """
 
     def __init__(self, requests, skipped, timed, clock):
-        self._requests, self._skipped, self._timed, self._new_clock = (
-            requests,
-            skipped,
-            timed,
-            clock,
-        )
+        self._requests, self._skipped, self._timed = requests, skipped, timed
+        self._new_clock = clock
         self._seen, self._clock, self.step_ms = 0, None, None
 
     def before_step(self, tokens_by_request):
