@@ -40,6 +40,8 @@ class Operands(NamedTuple, Generic[_T]):
     sorted_rules: _T = _ABSENT  # Their sorted form, if a Routing has made it.
     norm_weight: _T = _ABSENT  # Of an RMSNorm in front of a linear layer.
     normed: _T = _ABSENT  # Where that norm's floats go, if they are wanted.
+    residual: _T = _ABSENT  # What is added to x before that norm.
+    sums: _T = _ABSENT  # Where their sum goes.
 
 
 def addresses(**given: int) -> Operands[int]:

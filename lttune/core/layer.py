@@ -37,11 +37,13 @@ class KeptWeight(Weight):
 
 
 class Prologue(NamedTuple):
-    """What the quantising kernel does first: the RMSNorm of `norm_quantize`."""
+    """What the quantising kernel does first, as in `norm_quantize`."""
 
     norm_weight: Any = None
     norm_eps: float = 0.0
     norm_adds_one: bool = False  # To its weight, as Gemma's does.
+    residual: Any = None  # Like x, to which it is added before the norm.
+    constant_weights: bool = False  # The GEMM may fetch them while earlier kernels still run.
 
 
 class Epilogue(NamedTuple):

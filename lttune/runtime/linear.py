@@ -20,6 +20,7 @@ _ALIGNED: Operands[int] = Operands._make([FULL_ALIGNMENT] * len(Operands._fields
 _PLACES = {name: place for place, name in enumerate(Operands._fields)}
 _X, _W, _OUT, _W_SCALE = (_PLACES[name] for name in ("x", "w", "out", "w_scale"))
 _NORM_WEIGHT, _NORMED = _PLACES["norm_weight"], _PLACES["normed"]
+_RESIDUAL, _SUMS = _PLACES["residual"], _PLACES["sums"]
 # For each part, where its arrays are in it and among the operands.
 _IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE = (
     [(field, _PLACES[name]) for field, name in enumerate(part._fields) if name in _PLACES]
@@ -52,11 +53,14 @@ def _description(kind: ArrayKind, weight: Any) -> tuple[_Form, list[int]]:
     return found
 
 
-def _rows(x: Layout) -> tuple[int, int] | None:
-    """Their count and their stride, if they are evenly spaced and their elements adjacent."""
+def _most_rows(x: Layout) -> Layout | None:
+    """The largest matrix of such rows, if they are evenly spaced and their elements adjacent.
+
+    What is right for the most rows is right for any, so one check serves every M.
+    """
     if not x[0]:
         raise ArgumentError("x must have at least 1 dimension")
-    (*leading, k), (*strides, step), _, _ = x
+    (*leading, k), (*strides, step), dtype, device = x
     count, row_stride = 1, k
     for size, stride in zip(reversed(leading), reversed(strides), strict=True):
         if size > 1 and count == 1:
@@ -64,32 +68,38 @@ def _rows(x: Layout) -> tuple[int, int] | None:
         elif size > 1 and stride != count * row_stride and 0 not in x[0]:
             return None
         count *= size
-    return (count, row_stride) if step == 1 or k == 1 or 0 in x[0] else None
+    matrix = (max(count, MAX_ROWS), k), (row_stride, 1), dtype, device
+    return matrix if step == 1 or k == 1 or 0 in x[0] else None
 
 
 @lru_cache(maxsize=1024)
 def _layer_calls(
-    form: _Form, x: Layout, offset: int, prologue: Any, epilogue: Any, keeps_norm: bool
+    form: _Form, x: Layout, offset: int, prologue: Prologue, epilogue: Any, keeps_norm: bool
 ) -> tuple[QuantizeCall, Call]:
-    parts = Weight(*form.weight), Prologue(*prologue or ()), Epilogue(*epilogue or ())
+    parts = Weight(*form.weight), prologue, Epilogue(*epilogue or ())
     fields = {name: value for part in parts for name, value in part._asdict().items()}
     layouts = {name: fields[name] for name in fields.keys() & _PLACES.keys()}
     operands = Operands(x=x, out=None, normed=x if keeps_norm else None, **layouts)
     floats_bytes = math.gcd(offset, 16)
-    alignments = _ALIGNED._replace(x=floats_bytes, w=form.alignment_bytes, norm_weight=floats_bytes)
+    floats = dict.fromkeys(("x", "norm_weight", "residual"), floats_bytes)
+    alignments = _ALIGNED._replace(w=form.alignment_bytes, **floats)
     return linear_calls(Arguments(form.kind, operands, alignments), *parts)
 
 
 @kept_until_reload
 def _prepare_linear(
-    in_use: CacheInUse, form: _Form, x: Layout, *rest: Any
+    in_use: CacheInUse, form: _Form, x: Layout, offset: int, described: Any, *rest: Any
 ) -> tuple[Any, ...] | None:
-    if (rows := _rows(x)) is None:
+    """None if the rows of x or of the residual must be copied first."""
+    (sizes, _, dtype, device), prologue = x, Prologue(*described or ())
+    if (rows := _most_rows(x)) is None:
         return None
-    (m, stride), (sizes, _, dtype, device) = rows, x
-    # What is right for the most rows is right for any, so one check serves every M.
-    most_rows = (max(m, MAX_ROWS), sizes[-1]), (stride, 1), dtype, device
-    first, call = _layer_calls(form, most_rows, *rest)
+    if residual := prologue.residual:
+        if residual[0] != sizes:
+            raise ArgumentError(f"residual must be {list(sizes)}, not {list(residual[0])}")
+        if (prologue := prologue._replace(residual=_most_rows(residual))).residual is None:
+            return None
+    m, (first, call) = math.prod(sizes[:-1]), _layer_calls(form, rows, offset, prologue, *rest)
     operation, shape = LINEAR[call.dtype](QuantizeCall(m, *first[1:])), (*sizes[:-1], call.channels)
     ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
     return ready, *((each, dense_strides(each), dtype) for each in (shape, tuple(sizes)))
@@ -116,16 +126,18 @@ def linear(
     first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
     last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
     at[_X] = address(x)
-    offset, in_use = (at[_X] | at[_NORM_WEIGHT]) % 16, cache or cache_in_use(None)
+    offset, in_use = (at[_X] | at[_NORM_WEIGHT] | at[_RESIDUAL]) % 16, cache or cache_in_use(None)
     prepared = _prepare_linear(in_use, form, kind.layout(x), offset, first, last, keeps_norm)
     if prepared is None:
+        if prologue.residual is not None:
+            prologue = prologue._replace(residual=prologue.residual.contiguous())
         return linear(kind, x.contiguous(), weight, prologue, epilogue, cache, keeps_norm)
     ready, output, like_x = prepared
     if not kind.is_current(ready.gpu.index):
         with kind.made_current(ready.gpu):
             return linear(kind, x, weight, prologue, epilogue, cache, keeps_norm)
     at[_OUT] = address(out := kind.empty(*output))
-    if keeps_norm:
-        at[_NORMED] = address(normed := kind.empty(*like_x))
+    if has_second := keeps_norm or prologue.residual is not None:
+        at[_NORMED if keeps_norm else _SUMS] = address(second := kind.empty(*like_x))
     launch(kind, ready, tuple.__new__(Operands, at))
-    return (out, normed) if keeps_norm else out
+    return (out, second) if has_second else out

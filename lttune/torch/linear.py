@@ -26,15 +26,17 @@ def linear(
 ) -> Any:
     """Quantise x [..., K], multiply it by the weight, and return x's dtype, or autocast's.
 
-    `cache` names a file, or is empty. With `keeps_norm`, an eager call also returns the floats of
-    the prologue's norm. Only a call without a norm or a gate has a gradient.
+    `cache` names a file, or is empty. With a residual, its sum with x is returned too; with
+    `keeps_norm`, an eager call also returns the norm's floats. Only a call without a norm or a gate
+    has a gradient.
     """
     if _is_autocast():
         x = autocast(x)
     if (bias := epilogue.bias) is not None and bias.dtype not in (x.dtype, torch.float32):
         epilogue = epilogue._replace(bias=(bias := bias.float()))
     if is_traced(x) or (_is_grad_enabled() and needs_gradient(x, bias)):
-        return _op(x, cache, *weight, *prologue, *epilogue)
+        op, arguments = operator_call(x, cache, weight, prologue, epilogue)
+        return op(*arguments)
     if x.is_cpu and weight.w.is_cpu:
         return plain.linear(x, weight, prologue, epilogue, keeps_norm)
     return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache, keeps_norm)
@@ -51,15 +53,28 @@ def _parts(values: tuple[Any, ...]) -> tuple[Weight, Prologue, Epilogue]:
     return new(Weight, values[:_PROLOGUE_AT]), new(Prologue, first), new(Epilogue, last)
 
 
-def _real(x: Tensor, cache: str, *values: Any) -> Tensor:
+def operator_call(x: Any, cache: str, *parts: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The operator for a weight, a prologue and an epilogue, and its arguments."""
+    weight, prologue, epilogue = parts
+    op = LINEAR if prologue.residual is None else LINEAR_AND_SUMS
+    return op, (x, cache, *weight, *prologue, *epilogue)
+
+
+def named_arguments(arguments: tuple[Any, ...]) -> tuple[Any, str, Weight, Prologue, Epilogue]:
+    """The inverse of `operator_call`."""
+    return arguments[0], arguments[1], *_parts(arguments[2:])
+
+
+def _real(x: Tensor, cache: str, *values: Any) -> Any:
     if x.is_cpu and values[0].is_cpu:
         return plain.linear(x, *_parts(values))
     return linear_on_gpu(_KIND, x, *_parts(values), cache)
 
 
-def _fake(x: Tensor, _cache: str, *values: Any) -> Tensor:
-    weight, _, epilogue = _parts(values)
-    return x.new_empty(*x.shape[:-1], weight.w.shape[0] // (2 if epilogue.gate else 1))
+def _fake(x: Tensor, _cache: str, *values: Any) -> Any:
+    weight, prologue, epilogue = _parts(values)
+    y = x.new_empty(*x.shape[:-1], weight.w.shape[0] // (2 if epilogue.gate else 1))
+    return y if prologue.residual is None else (y, x.new_empty(x.shape))
 
 
 def _of_x(of_y: Tensor, w: Tensor, w_scale: Tensor, rotation: int) -> Tensor:
@@ -70,7 +85,8 @@ def _of_x(of_y: Tensor, w: Tensor, w_scale: Tensor, rotation: int) -> Tensor:
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.weight, prologue, epilogue = _parts(tuple(inputs[2:]))
-    assert (prologue, epilogue._replace(bias=None)) == (NO_PROLOGUE, NO_EPILOGUE), "no gradient"
+    assert prologue.norm_weight is None, "no gradient"
+    assert epilogue._replace(bias=None) == NO_EPILOGUE, "no gradient"
     ctx.has_bias = epilogue.bias is not None
 
 
@@ -82,7 +98,10 @@ def _backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _TYPES = ("Tensor?" if n in Operands._fields else type(_DEFAULTS[n]).__name__ for n in _FIELDS)
-_ARGUMENTS = ", ".join(map("{} {}".format, _TYPES, _FIELDS))
-_op = operator("int8_linear", _real, _fake, f"(Tensor x, str cache, {_ARGUMENTS}) -> Tensor")
+_ARGUMENTS = f"(Tensor x, str cache, {', '.join(map('{} {}'.format, _TYPES, _FIELDS))})"
+LINEAR = operator("int8_linear", _real, _fake, f"{_ARGUMENTS} -> Tensor")
+LINEAR_AND_SUMS = operator(
+    "int8_linear_and_sums", _real, _fake, f"{_ARGUMENTS} -> (Tensor, Tensor)"
+)
 _of_x_op = operator("of_x", _of_x, lambda y, w, *_: y.new_empty(*y.shape[:-1], w.shape[1]))
-torch.library.register_autograd(_op, _backward, setup_context=_keep)
+torch.library.register_autograd(LINEAR, _backward, setup_context=_keep)

@@ -151,6 +151,9 @@ def gated(y: Tensor, gate: str) -> Tensor:
 
 
 def linear(x: Tensor, weight: Weight, norm: Prologue, last: Epilogue, keeps: bool = False) -> Any:
+    if norm.residual is not None:
+        sums = x + norm.residual
+        return linear(sums, weight, norm._replace(residual=None), last), sums.contiguous()
     quantized: tuple[Tensor, ...]
     if norm.norm_weight is None:
         quantized = quantize(x, weight.scheme, weight.x_scale, weight.x_zero_point)

@@ -109,3 +109,23 @@ def test_the_usual_quantize_launches_what_the_general_path_does(dry, torch, offs
     assert dry.launches[0] == dry.launches[1]
     assert [part.shape for part in lttune.quantize(x[:0])] == [(0, 64), (0,)]
     assert len(dry.launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("view", "stride"),
+    [(lambda r: r[:, :, :64], 128), (lambda r: r[:, :, 1:65], 128), (lambda r: r[..., ::2], None)],
+)
+def test_a_residual_has_strides_of_its_own(dry, torch, int8, view, stride):
+    x, residual = torch.ones(2, 3, 64), view(torch.ones(2, 3, 128))
+    weight, prologue = Weight(int8(96, 64), torch.ones(96)), Prologue(x[0, 0], residual=residual)
+    y, sums = run_linear(dry.kind, x, weight, prologue._replace(constant_weights=True), Epilogue())
+    assert (y.shape, sums.shape) == ((2, 3, 96), x.shape)
+    first, macros = dry.launches[0].fields, dict(dry.launches[0].build.macros)
+    assert (first["sums"], first["constant_weights"]) == (sums.data_ptr(), 1)
+    assert (first["residual"] == residual.data_ptr()) == bool(stride)
+    assert first["residual_stride"] == (stride or 64)
+    assert first["residual"] % (4 * macros["WIDTH"]) == 0
+    with pytest.raises(lttune.Error, match=r"residual must be \[1, 3, 64\]"):
+        run_linear(dry.kind, x[:1], weight, prologue, Epilogue())
+    with pytest.raises(lttune.Error, match="a residual needs a norm"):
+        run_linear(dry.kind, x, weight, Prologue(residual=x), Epilogue())

@@ -23,6 +23,8 @@ from lttune.ops.glue import quantize_call
 # From (values, scales, zero points, *operands), the operands with those three in their places.
 _QUANTIZED = ("x", "x_scale", "x_zero_point")
 _with_quantized = itemgetter(*map((*_QUANTIZED, *Operands._fields).index, Operands._fields))
+_OF_QUANTIZING = (*_QUANTIZED, "norm_weight", "normed", "residual", "sums")
+_of_quantizing = itemgetter(*map(Operands._fields.index, _OF_QUANTIZING))
 
 
 def linear_calls(
@@ -34,8 +36,10 @@ def linear_calls(
         raise ArgumentError("a gate needs int8 weights")
     if given.has("norm_weight"):
         norm = Norm(prologue.norm_eps, prologue.norm_adds_one, given.has("normed"))
+    if given.has("residual") and (norm is None or norm.is_kept):
+        raise ArgumentError("a residual needs a norm, whose floats are not kept")
     scheme = weight.per_tensor, given.has("w_sums"), weight.rotation, dtype
-    first = quantize_call(given, True, *scheme, norm)
+    first = quantize_call(given, True, *scheme, norm, prologue.constant_weights)
     values = Array("x", (first.m, first.k), (first.values_stride, 1), dtype, FULL_ALIGNMENT)
     terms = [TermLayout("x_scale"), TermLayout("x_zero_point", dtype="int32")]
     # The kernel just before is always `quantize`, which starts after any write of the weights.
@@ -73,7 +77,7 @@ class _Steps:
     """Scratch memory holds the values, scales, zero points and ranges, and then the GEMM's own."""
 
     __slots__ = ("_gemm", "_offsets", "_quantize", "own_bytes")
-    ARRAYS = (*_QUANTIZED, "norm_weight", "normed", "values", "scales", "zero_points", "ranges")
+    ARRAYS = (*_OF_QUANTIZING, "values", "scales", "zero_points", "ranges")
 
     def __init__(self, first: quantize.Launch, gemm: Bound, values: int, vector: int) -> None:
         self._quantize, self._gemm = first, gemm.launch
@@ -87,8 +91,7 @@ class _Steps:
     def launch(self, stream: int, at: Operands[int], values: int) -> None:
         scales, zero_points, ranges = self._offsets
         made = values, values + scales, values + zero_points
-        inputs = at.x, at.x_scale, at.x_zero_point, at.norm_weight, at.normed
-        self._quantize(stream, (*inputs, *made, values + ranges))
+        self._quantize(stream, (*_of_quantizing(at), *made, values + ranges))
         # `_replace` would take a tenth of the whole call.
         quantized = tuple.__new__(Operands, _with_quantized(made + at))
         self._gemm(stream, quantized, values + self.own_bytes)

@@ -73,7 +73,14 @@ def _stacks(*arrays: Any) -> list[Weight]:
 
 
 def _run(x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-    (up, down), gate, cache = _stacks(*rest[:3]), *rest[3:]
+    up, down = _stacks(*rest[:3])
+    return run_experts(x, chosen, weights, up, down, *rest[3:])
+
+
+def run_experts(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: Weight, down: Weight, gate: str, cache: str
+) -> Tensor:
+    """A choice of an expert that does not exist adds nothing."""
     if x.is_cpu and down.w.is_cpu:
         inner = plain.experts(x, chosen, up, gate)
         return plain.sum_choices(plain.experts(inner, chosen, down, ""), weights)
