@@ -1,10 +1,11 @@
-"""Real vLLM on Llama-3.1-8B's shape: with the plug-in, and stock in int8, fp8 and bf16.
+"""Real vLLM with lttune, against stock vLLM in int8, fp8 and bf16.
 
-python -m benchmarks.runtimes.vllm_engine [--dtype fp8]
+python -m benchmarks.runtimes.vllm_engine [dense|experts|fp8]
 
 The engines share the card, each in processes of its own, and are timed in turn. `twin` is a second
-stock engine on the plug-in's model, which shows the noise. All are compiled, run CUDA graphs up to
-128 tokens, and use vLLM's default attention. lttune must be installed, for its entry point.
+stock fp8 engine, which shows the noise. All are compiled, run CUDA graphs up to 128 tokens, and use
+vLLM's default attention. lttune must be installed, for its entry point. The engines take up to
+120 GB; on a smaller card, pass --layers.
 
 Decode steps are timed inside the worker, once every prompt is done, so no prefill is in them. A
 prefill is timed from the request to its first token.
@@ -43,15 +44,13 @@ class Case(NamedTuple):
         return self.context if self.is_prefill else self.requests
 
 
-MODEL = "llama-3.1-8b"
 CASES = Case(1, 1024), Case(16, 512), Case(64, 128), Case(128, 64), Case(1, 2048, is_prefill=True)
 # Decode steps. The spare ones cover those that the first request makes before the last has begun.
 SKIPPED, TIMED, PROFILED, SPARE = 4, 24, 8, 12
 PREFILLS_A_ROUND = 5
 
 
-def w8a8(dtype):
-    kind = "int" if dtype == "int8" else "float"
+def w8a8(kind):
     bits = {"num_bits": 8, "type": kind, "symmetric": True}
     group = {
         "targets": ["Linear"],
@@ -62,10 +61,50 @@ def w8a8(dtype):
     return described | {"ignore": ["lm_head"], "config_groups": {"group_0": group}}
 
 
-def llama_config(preset):
-    sizes = json.loads((data_folder("shapes") / f"{preset}.json").read_bytes())
-    usual = {"num_hidden_layers": 32, "vocab_size": 128256, "max_position_embeddings": 8192}
-    return sizes | usual | {"architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+class Side(NamedTuple):
+    stored: dict | None = None  # The checkpoint's quantization_config.
+    flag: str | None = None
+    has_plugin: bool = False
+
+
+class Race(NamedTuple):
+    preset: str
+    fields: dict  # What the preset leaves out of a config.json.
+    sides: dict[str, Side]  # The first one tunes.
+    pairs: list[tuple[str, str]]  # A peer, and who is compared with it.
+
+
+INT8, FP8 = w8a8("int"), w8a8("float")
+# As Qwen publishes it.
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+BLOCK_FP8["modules_to_not_convert"] = [f"model.layers.{block}.mlp.gate" for block in range(48)]
+LLAMA = "llama-3.1-8b", {"architectures": ["LlamaForCausalLM"], "vocab_size": 128256}
+QWEN = "qwen3-30b-a3b", {"architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151936}
+FLAG, BF16 = Side(flag="lttune"), Side()
+RACES = {
+    "dense": Race(
+        *LLAMA,
+        {"flag": FLAG, "plugin": Side(INT8, has_plugin=True), "int8": Side(INT8)}
+        | {"fp8": Side(FP8), "twin": Side(FP8), "bf16": BF16},
+        [("fp8", "flag"), ("int8", "plugin"), ("bf16", "flag"), ("fp8", "twin")],
+    ),
+    "experts": Race(
+        *QWEN,
+        {"flag": FLAG, "fp8": Side(BLOCK_FP8), "twin": Side(BLOCK_FP8), "bf16": BF16},
+        [("fp8", "flag"), ("bf16", "flag"), ("fp8", "twin")],
+    ),
+    "fp8": Race(
+        *LLAMA,
+        {"plugin": Side(FP8, has_plugin=True), "fp8": Side(FP8), "twin": Side(FP8), "bf16": BF16},
+        [("fp8", "plugin"), ("fp8", "twin")],
+    ),
+}
+
+
+def model_config(race, layers):
+    sizes = json.loads((data_folder("shapes") / f"{race.preset}.json").read_bytes())
+    usual = {"num_hidden_layers": layers, "max_position_embeddings": 8192, "dtype": "bfloat16"}
+    return sizes | race.fields | usual | {"norm_topk_prob": True}
 
 
 class Engine:
@@ -74,15 +113,15 @@ class Engine:
 
         self._new_llm, self._sampling = vllm.LLM, vllm.SamplingParams
 
-    def load(self, folder):
-        """Returns the seconds that it took."""
+    def load(self, folder, flag):
+        """Returns the seconds that it took, and the most GiB that PyTorch held meanwhile."""
         started = time.perf_counter()
         self._llm = self._new_llm(
             folder,
+            quantization=flag,
             load_format="dummy",
             skip_tokenizer_init=True,
-            # Five engines fit in 80 GB: 49 GiB of weights, 10 of KV cache, and about 2 more each.
-            gpu_memory_utilization=0.1,  # Only what must be free as it starts.
+            gpu_memory_utilization=0.05,  # Only what must be free as it starts.
             kv_cache_memory_bytes=2000 << 20,  # 16,000 tokens, and 128 x 64 grows to 14,336.
             max_num_batched_tokens=4096,
             max_model_len=4096,
@@ -93,9 +132,9 @@ class Engine:
             },
             worker_extension_cls="benchmarks.runtimes.vllm_worker.Worker",
         )
-        seconds = time.perf_counter() - started
+        found = time.perf_counter() - started, self._in_worker("peak_gib")
         self._in_worker("fill_weights")
-        return seconds
+        return found
 
     def _in_worker(self, method, *arguments):
         return self._llm.collective_rpc(method, args=arguments)[0]
@@ -132,6 +171,12 @@ class Engine:
             return self._generate(case.requests, case.context, 1)[1]
         return self._decode_ms(case, TIMED, on_gpu=False)["wall"]
 
+    def host_ms(self, case):
+        """For the model's own launches in a prefill."""
+        self._in_worker("start_host_clock")
+        self._generate(case.requests, case.context, 1)
+        return self._in_worker("stop_host_clock")
+
     def gpu_ms(self, case):
         """By kernel."""
         if not case.is_prefill:
@@ -141,29 +186,39 @@ class Engine:
         return self._in_worker("stop_gpu_clock")
 
 
-def start(folder, dtype, **variables):
+def start(folder, config, side, cache):
     folder.mkdir()
-    quantized = {} if dtype == "bf16" else {"quantization_config": w8a8(dtype)}
-    (folder / "config.json").write_text(json.dumps(llama_config(MODEL) | quantized))
+    quantized = {"quantization_config": side.stored} if side.stored else {}
+    (folder / "config.json").write_text(json.dumps(config | quantized))
     # Each compiles from nothing, so that their start-up times compare.
-    variables |= {"VLLM_CACHE_ROOT": f"{folder}/cache", "TRITON_CACHE_DIR": f"{folder}/triton"}
+    variables = {"VLLM_CACHE_ROOT": f"{folder}/cache", "TRITON_CACHE_DIR": f"{folder}/triton"}
+    variables |= {"XDG_CACHE_HOME": str(folder.parent), "LTTUNE_KERNEL_DIR": ""}
+    variables["LTTUNE_CACHE"] = str(cache) if side.has_plugin else ""
+    # That would take minutes, to compile the kernels for token counts that never come here.
+    variables["VLLM_DEEP_GEMM_WARMUP"] = "skip"
     return remote.start(Engine, **LOOPBACK, **variables)
 
 
-def tune(cache, dtype):
+def tune_fp8(race, cache):
     """In a process of its own, which gives its memory back."""
-    flags = {"int8": "--op gemm_dequant --constant-weights", "fp8": "--dtype fp8 --scales row"}
     ms = ",".join(str(case.tokens) for case in CASES)
-    command = f"-m lttune tune --model {MODEL} --m {ms} {flags[dtype]}"
+    command = f"-m lttune tune --model {race.preset} --m {ms} --dtype fp8 --scales row"
+    cache.parent.mkdir(exist_ok=True)
     subprocess.run([sys.executable, *command.split(), "-o", cache], check=True)
 
 
-def load(engines, folder):
+def load(engines, race, folder, cache):
+    """The flag's engine has the GPU to itself until it has tuned. The plug-in gets its rows."""
     with ThreadPoolExecutor(len(engines)) as pool:
-        loads = {
-            name: pool.submit(ask, "load", str(folder / name)) for name, ask in engines.items()
-        }
-    say("start-up: " + ", ".join(f"{name} {done.result():.0f} s" for name, done in loads.items()))
+        loads = {}
+        for name, side in race.sides.items():
+            loads[name] = pool.submit(engines[name], "load", str(folder / name), side.flag)
+            while not cache.exists() and not loads[name].done():
+                time.sleep(0.2)
+            if not cache.exists():
+                raise SystemExit(f"lttune did not tune: {loads[name].exception()}")
+    for name, done in loads.items():
+        say("{}: start-up {:.0f} s, peak memory {:.1f} GiB".format(name, *done.result()))
 
 
 def say(line):
@@ -190,46 +245,46 @@ def wall_times(engines, rounds):
         yield case, remote.race(sides, rounds * (PREFILLS_A_ROUND if case.is_prefill else 1))
 
 
-def busy_times(engines):
+def busy_times(engines, ours):
     for case in CASES:
         busy = {name: Counter(ask("gpu_ms", case)) for name, ask in engines.items()}
-        most = "; ".join(f"{kernel} {ms:.2f}" for kernel, ms in busy["lttune"].most_common(5))
-        print(f"lttune's longest kernels in {case}, in ms: {most}", flush=True)
+        for name in ours, "fp8":
+            most = "; ".join(f"{kernel} {ms:.2f}" for kernel, ms in busy[name].most_common(10))
+            print(f"{name}'s longest kernels in {case}, in ms: {most}", flush=True)
         yield case, {name: [kernels.total()] for name, kernels in busy.items()}
 
 
-def agrees(engines, stock):
-    """The 8-bit sides round differently, so they may differ as much as they do from bf16."""
-    found = {name: engines[name]("log_probabilities") for name in ("lttune", stock, "bf16")}
-
-    def distance(a, b):
-        return statistics.fmean(abs(p - q) for p, q in zip(found[a], found[b], strict=True))
-
-    apart, noise = distance("lttune", stock), distance(stock, "bf16")
-    say(
-        f"log-probabilities, mean distance: lttune to {stock} {apart:.3f}, to bf16 "
-        f"{distance('lttune', 'bf16'):.3f}; {stock} to bf16 {noise:.3f}; their spread "
-        f"{statistics.stdev(found['bf16']):.3f}"
-    )
-    return apart < 1.5 * noise and distance("lttune", "bf16") < 1.2 * noise
+def agrees(engines, pairs):
+    """Each side may be about as far from bf16 as its peer is."""
+    found = {name: ask("log_probabilities") for name, ask in engines.items()}
+    distances = {
+        name: statistics.fmean(abs(p - q) for p, q in zip(each, found["bf16"], strict=True))
+        for name, each in found.items()
+    }
+    listed = ", ".join(f"{name} {distance:.3f}" for name, distance in distances.items())
+    say(f"log-probabilities, from bf16's: {listed}; spread {statistics.stdev(found['bf16']):.3f}")
+    return all(distances[ours] < 1.2 * distances[peer] for peer, ours in pairs if peer != "bf16")
 
 
 def main(folder):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("race", nargs="?", choices=RACES, default="dense")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--dtype", choices=("int8", "fp8"), default="int8")
+    parser.add_argument("--layers", type=int, default=32)
     arguments = parser.parse_args()
-    cache, peers = str(folder / "cache.csv"), ("int8", "fp8", "bf16")
-    dtype, pairs = arguments.dtype, [(peer, "lttune") for peer in peers]
-    engines = {"lttune": start(folder / "lttune", dtype, LTTUNE_CACHE=cache)}
-    engines |= {peer: start(folder / peer, peer, LTTUNE_CACHE="") for peer in peers}
+    race, cache = RACES[arguments.race], folder / "lttune/vllm.csv"
+    config, (ours, *_), engines = model_config(race, arguments.layers), race.sides, {}
     with remote.ending(engines):
-        engines["twin"] = start(folder / "twin", dtype, LTTUNE_CACHE="")
-        tune(cache, dtype)  # Meanwhile the engines import vLLM, which leaves the GPU alone.
-        load(engines, folder)
-        compare("wall clock", wall_times(engines, arguments.rounds), [*pairs, (dtype, "twin")])
-        is_right = agrees(engines, dtype)
-        compare("GPU busy", busy_times({n: engines[n] for n in ("lttune", *peers)}), pairs)
+        for name, side in race.sides.items():
+            engines[name] = start(folder / name, config, side, cache)
+        if arguments.race == "fp8":
+            tune_fp8(race, cache)  # Meanwhile the engines import vLLM, which leaves the GPU alone.
+        load(engines, race, folder, cache)
+        compare("wall clock", wall_times(engines, arguments.rounds), race.pairs)
+        sides = {name: partial(ask, "host_ms", CASES[-1]) for name, ask in engines.items()}
+        say(f"the host's time to launch a prefill: {remote.medians(remote.race(sides, 9))}")
+        is_right = agrees(engines, race.pairs)
+        compare("GPU busy", busy_times(engines, ours), race.pairs)
     if not is_right:
         raise SystemExit("lttune disagrees with stock vLLM")
 

@@ -6,6 +6,10 @@ from collections import Counter
 
 import torch
 
+from lttune.torch import terms
+
+SCALE, STEP = 2**-11, 8192
+
 
 class WallClock:
     def __init__(self):
@@ -66,22 +70,38 @@ class DecodeWindow:
         return self.step_ms
 
 
+def fill(name, weight, scales, rotation):
+    rows = weight.flatten(0, -2) if weight.stride(-1) == 1 else weight.T
+    seeded = torch.Generator(rows.device).manual_seed(random.Random(name).getrandbits(32))
+    # With small embeddings, a request's tokens would grow alike, and all choose the same experts.
+    scale = 1 / 32 if "embed" in name else SCALE
+    for first in range(0, len(rows), STEP):  # The card has no room for the float32 of them all.
+        part = rows[first : first + STEP]
+        values = torch.randn(part.shape, generator=seeded, device=part.device)
+        values.mul_(32).round_().clamp_(-127, 127)
+        if rotation:
+            values, own = terms.quantized(values * scale, rotation, torch.int8)
+            scales.data.view(-1)[first : first + STEP] = own
+        part.copy_(values if part.itemsize == 1 else values.mul_(scale))
+
+
 class Worker:
     """vLLM mixes this into its worker."""
 
+    def peak_gib(self):
+        return torch.cuda.max_memory_allocated() / 2**30
+
     def fill_weights(self):
         """The same random model in every engine. Zeros would draw less power."""
-        scale = 0.02 / 32
-        for name, weight in self.model_runner.get_model().named_parameters():
-            if weight.dim() < 2 or name.endswith("scale"):
-                weight.data.fill_(scale if name.endswith("scale") else 1)
-                continue
-            rows = weight.data if weight.stride(1) == 1 else weight.data.T
-            seeded = torch.Generator(rows.device).manual_seed(random.Random(name).getrandbits(32))
-            for part in rows.split(2048):  # The card has no room for five float32 embeddings.
-                values = torch.randn(part.shape, generator=seeded, device=part.device)
-                values.mul_(32).round_().clamp_(-127, 127)
-                part.copy_(values if part.itemsize == 1 else values.mul_(scale))
+        model = self.model_runner.get_model()
+        for name, weight in model.named_parameters():
+            if weight.dim() < 2 or "scale" in name:
+                weight.data.fill_(SCALE if "scale" in name else 1)
+        for name, weight in model.named_parameters():
+            if weight.dim() >= 2 and "scale" not in name:
+                method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
+                rotation = getattr(method, "rotation", 0)
+                fill(name, weight.data, rotation and model.get_parameter(f"{name}_scale"), rotation)
         torch.cuda.empty_cache()
 
     def open_window(self, requests, skipped, timed, on_gpu):
@@ -103,3 +123,13 @@ class Worker:
 
     def stop_gpu_clock(self):
         return self._gpu_clock.stop()
+
+    def start_host_clock(self):
+        model, self._times = self.model_runner.get_model(), []
+        registers = model.register_forward_pre_hook, model.register_forward_hook
+        self._hooks = [add(lambda *_: self._times.append(time.perf_counter())) for add in registers]
+
+    def stop_host_clock(self):
+        for hook in self._hooks:
+            hook.remove()
+        return 1e3 * (self._times[1] - self._times[0]) if self._times else float("nan")

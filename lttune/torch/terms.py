@@ -1,6 +1,6 @@
 """Bringing a weight's values and scales into the form that the kernels read."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,15 +22,31 @@ def is_wide(weight: Tensor | torch.dtype) -> bool:
     return bool(dtype.is_floating_point and dtype.itemsize > 1)
 
 
-def quantized(floats: Tensor, rotation: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+class Factors(NamedTuple):
+    """The scales of fp8 values [..., K]: for each row, one for every so many columns."""
+
+    scales: Tensor  # [..., ceil(K / columns)]
+    columns: int
+
+    def floats(self, values: Tensor, rows: slice) -> Tensor:
+        scales = self.scales.flatten(0, -2)[rows].repeat_interleave(self.columns, 1)
+        return values.float() * scales[:, : values.shape[1]]
+
+
+def quantized(
+    floats: Tensor, rotation: int, dtype: torch.dtype, factors: Factors | None = None
+) -> tuple[Tensor, Tensor]:
     """`dtype` [..., K] and float32 [...]: each output channel, symmetrically."""
-    rows, most, parts = floats.detach().flatten(0, -2), plain.largest(dtype), []
-    for some in rows.split(1 + (_CPU_STEP if rows.is_cpu else _GPU_STEP) // rows.shape[1]):
-        rotated = plain.rotated(some, rotation)
-        scale = rotated.abs().amax(dim=1, keepdim=True) / most
-        parts.append((narrowed((rotated / scale).clamp(-most, most), dtype), scale))
-    values, scales = (torch.cat(each) for each in zip(*parts, strict=True))
-    return values.view(floats.shape), scales.view(floats.shape[:-1])
+    rows, most = floats.detach().flatten(0, -2), plain.largest(dtype)
+    values, scales = rows.new_empty(rows.shape, dtype=dtype), []
+    step = 1 + (_CPU_STEP if rows.is_cpu else _GPU_STEP) // rows.shape[1]
+    for some in (slice(first, first + step) for first in range(0, len(rows) or 1, step)):
+        rotated = plain.rotated(
+            factors.floats(rows[some], some) if factors else rows[some], rotation
+        )
+        scales.append(rotated.abs().amax(dim=1, keepdim=True) / most)
+        values[some] = narrowed((rotated / scales[-1]).clamp(-most, most), dtype)
+    return values.view(floats.shape), torch.cat(scales).view(floats.shape[:-1])
 
 
 def narrowed(steps: Tensor, dtype: torch.dtype) -> Tensor:

@@ -35,6 +35,7 @@ class Options:
     shard: tuple[int, int] = 1, 1  # Its number, from 1, and the count.
     deadline: float | None = None  # On the clock of time.monotonic.
     isolated: bool = False  # Whether even a single GPU gets a worker process.
+    needs_idle_gpu: bool = False  # Whether timings that stay erratic end the sweep.
 
     def __post_init__(self) -> None:
         if not self.ops or not set(self.ops) <= set(NAMES):

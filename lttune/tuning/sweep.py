@@ -62,7 +62,7 @@ class Sweep:
         recording: ReplayBackend | None,
     ) -> None:
         self._fleet, self._file, self._trials, self._force = fleet, file, trials, options.force
-        self._recording = recording
+        self._recording, self._needs_idle_gpu = recording, options.needs_idle_gpu
         self._entries = {entry.key: entry for entry in file.tidy()} if file else {}
         self.problems = schedule.shard(schedule.ascending(problems), *options.shard)
         if options.deadline is not None:
@@ -108,6 +108,8 @@ class Sweep:
     def run(self, on_tuned: Callable[[Sequence[Entry]], None] = lambda _: None) -> None:
         had_work = any(self.pending.values())
         for origin, problem, outcome in self._fleet.run(self.pending):
+            if outcome.is_disturbed and self._needs_idle_gpu:
+                raise TuningError("the timings are erratic, as when another process uses the GPU")
             del self.pending[origin][problem]
             if outcome.entries:
                 on_tuned(self._save(outcome.entries))

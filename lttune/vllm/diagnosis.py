@@ -7,7 +7,7 @@ from importlib import metadata
 
 from lttune.cuda.diagnosis import Finding
 from lttune.errors import Error, SetupError
-from lttune.vllm import attach, listed
+from lttune.vllm import add_flag, attach, listed, machine
 
 _REFUSED = 3  # The status of a trial whose last line of output is the cause.
 
@@ -17,14 +17,9 @@ def _try_to_attach() -> None:
         raise SetupError("it cannot find the plug-in; install lttune with pip in its environment")
     if "VLLM_PLUGINS" in os.environ and "lttune" not in listed("VLLM_PLUGINS"):
         raise SetupError("it loads only the plug-ins in VLLM_PLUGINS; add lttune to that")
+    add_flag()
     attach()
-
-    from vllm.platforms import current_platform
-
-    from lttune.vllm.kernel import check_gpu
-
-    if capability := current_platform.get_device_capability():
-        check_gpu(capability.to_int())
+    machine.check_gpu()
 
 
 def diagnose_vllm() -> Finding:

@@ -44,6 +44,7 @@ class Outcome:
     skipped: str = ""  # Why there are no entries.
     trials: Sequence[Row] = ()
     warnings: Sequence[str] = ()
+    is_disturbed: bool = False  # Even its last try had erratic timings.
 
 
 class Worker(Protocol):
@@ -90,7 +91,8 @@ class InlineWorker:
                 f"the timings of {job.problem} were erratic, as when another process uses the GPU. "
                 f"It was measured again, and {advice if tuned.is_disturbed else 'they settled'}"
             )
-        return Outcome(tuned.entries, tuned.lesson, trials=list(self._trials), warnings=warnings)
+        trials = list(self._trials)
+        return Outcome(tuned.entries, tuned.lesson, "", trials, warnings, tuned.is_disturbed)
 
     def stop(self) -> None:
         pass

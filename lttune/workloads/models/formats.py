@@ -37,7 +37,13 @@ class Operand(NamedTuple):
 
 
 def format_of(method: str, weights: Operand, inputs: Operand | None) -> Format:
-    """lttune multiplies 8 bits by 8 bits, and scales only the finished sums."""
+    """lttune multiplies 8 bits by 8 bits, and scales only the finished sums.
+
+    fp8 weights that cannot run so count as int8, which is what vLLM's flag makes of them.
+    """
+    runs_as_stored = inputs and inputs.dtype == FP8 and {weights.scales, inputs.scales} <= {*SCALES}
+    if weights.dtype == FP8 and weights.scales in (*SCALES, "block") and not runs_as_stored:
+        return INT8
     if inputs is None or inputs.dtype != weights.dtype or weights.dtype not in ("int8", FP8):
         activations = inputs.dtype if inputs else "16-bit"
         return foreign(f"{method} with {weights.dtype} weights and {activations} activations")

@@ -32,6 +32,7 @@ _HEAD = re.compile(
     r"|embed_out|output_layer|vocab_transform|vocab_projector|generator_predictions)(\.|$)"
     r"|^(output|head)$"
 )
+_ROUTERS = {"router", "shared_expert_gate"}
 _MIXTRALS_MLP = "block_sparse_moe"  # In the files. transformers renames it.
 _EXPERTS_OUTPUT = re.compile(r"down|w2|wo|fc2|output")
 # Parameters with two or more dimensions that are looked up, added or scaled by.
@@ -105,14 +106,18 @@ def stacked_experts(name: str, shape: Sequence[int], hidden: int | None) -> Laye
     return expert_layer(name, *((inner, outer) if is_expert_output(name) else (outer, inner)))
 
 
+def may_be_router(name: str) -> bool:
+    """For a layer whose neighbours are not known yet. A router's usual name is `gate`."""
+    return bool({*_ROUTERS, "gate"} & set(name.split(".")))
+
+
 def routers(names: Sequence[str]) -> set[str]:
     """The layers that choose or weigh experts. They are tiny, and never quantised."""
     mixtures = {name.partition(".experts.")[0] for name in names if ".experts." in name}
     return {
         name
         for name in names
-        if {"router", "shared_expert_gate"} & set(name.split("."))
-        or f"{name}.".partition(".gate.")[0] in mixtures
+        if _ROUTERS & set(name.split(".")) or f"{name}.".partition(".gate.")[0] in mixtures
     }
 
 

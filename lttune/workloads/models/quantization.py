@@ -5,6 +5,7 @@ from lttune.workloads.models.formats import INT8, Format
 from lttune.workloads.models.methods import (
     FLOATS,
     Section,
+    Targets,
     checked_names,
     checked_object,
     targets_of,
@@ -37,11 +38,8 @@ class Quantization:
         sections = _sections(source)
         listed = (checked_names(s.get(key), key) for s in sections for key in _IGNORE_LISTS)
         self._ignored = Selection({name: True for names in listed for name in names}, blocks=True)
-        described = (targets_of(method, s) for s in sections if (method := _method(s)))
-        targets = next(described, {})
-        self._targets = Selection(targets)
-        # All that the config names, whether or not the model has such a layer.
-        self.formats = [found for found in targets.values() if found != FLOATS]
+        section = next(filter(_method, sections), {})
+        self._targets, self.formats = Selection(_targets(section)), formats_of(section)
 
     def format_of(self, name: str) -> Format | None:
         """None for a layer that stays in floats."""
@@ -49,6 +47,15 @@ class Quantization:
             return None
         found = self._targets.get(name) if self.formats else INT8
         return None if found == FLOATS else found
+
+
+def formats_of(section: Section) -> list[Format]:
+    """All that a quantization_config names, whether or not the model has such a layer."""
+    return [found for found in _targets(_flattened(section)).values() if found != FLOATS]
+
+
+def _targets(section: Section) -> Targets:
+    return targets_of(method, section) if (method := _method(section)) else {}
 
 
 def _sections(source: Source) -> list[Section]:

@@ -1,0 +1,116 @@
+"""Our pass among vLLM's own, on blocks of its models. The graph that they leave is run as it is."""
+
+import pytest
+
+pytest.importorskip("vllm")
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
+from vllm import ir
+from vllm.compilation.caching import aot_compile_hash_factors
+
+from lttune.torch.linear import LINEAR, LINEAR_AND_SUMS, named_arguments
+from tests.vllm.checkpoints import float_model, save
+from tests.vllm.layers import error, product
+from tests.vllm.worker import compilation
+
+
+def compiled(worker, function, *given):
+    """Its result, and the norm's and the gate's part in each of our calls."""
+    calls = []
+
+    def run_pass(module, _):
+        torch._inductor.fx_passes.post_grad.remove_noop_ops(module.graph)
+        worker.config.compilation_config.inductor_compile_config["post_grad_custom_post_pass"](
+            module.graph
+        )
+        module.graph.lint()
+        module.recompile()
+        for node in module.graph.nodes:
+            if node.target in (LINEAR, LINEAR_AND_SUMS):
+                *_, first, last = named_arguments(node.args)
+                parts = {"add": first.residual, "norm": first.norm_weight, last.gate: last.gate}
+                calls.append("+".join(name for name, is_there in parts.items() if is_there))
+        return module
+
+    torch._dynamo.reset()
+    backend = aot_autograd(fw_compiler=run_pass, decompositions=select_decomp_table())
+    torch._dynamo.mark_dynamic(given[0], 0)
+    with torch.inference_mode(), ir.enable_torch_wrap(True):
+        return torch.compile(function, backend=backend, fullgraph=True)(*given), calls
+
+
+def norm(layer, x, residual):
+    """As vLLM's pass before ours leaves it: with no leave to overwrite its inputs."""
+    if "Gemma" in type(layer).__name__:
+        return layer(x, residual)
+    return ir.ops.fused_add_rms_norm(x, residual, layer.weight, layer.variance_epsilon)
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "dtype", "gate"),
+    [
+        ("qwen2", "float", "float16", "silu"),
+        ("llama", "int8", "bfloat16", "silu"),
+        ("gemma2", "float", "bfloat16", "gelu_tanh"),
+    ],
+)
+def test_norms_residuals_and_gates_go_into_the_layers(worker, tmp_path, family, form, dtype, gate):
+    floats = float_model(family).to(getattr(torch, dtype))
+    block = worker.load(save(floats, tmp_path, form), "lttune").model.layers[0]
+
+    def piece(x):
+        y = product(block.self_attn.qkv_proj, block.input_layernorm(x))[:, :256]
+        y, residual = norm(block.post_attention_layernorm, product(block.self_attn.o_proj, y), x)
+        residual = residual + block.mlp(y)
+        return product(block.self_attn.qkv_proj, block.input_layernorm(residual)), residual
+
+    x = torch.randn(9, 256).to(floats.dtype)
+    found, calls = compiled(worker, piece, x)
+    assert calls == ["norm", "", f"add+norm+{gate}", "", "add+norm"]
+    with torch.inference_mode():
+        assert 0 < max(map(error, found, piece(x))) < 0.03
+
+
+def test_what_others_read_too_stays_outside(worker, tmp_path):
+    block = worker.load(save(float_model(), tmp_path), "lttune").model.layers[0]
+    attention, up, silu = block.self_attn, block.mlp.gate_up_proj, torch.nn.functional.silu
+
+    def piece(x):
+        routed = block.input_layernorm(x)
+        shared, sums = norm(block.input_layernorm, x, 2 * x)
+        both, crossed, kept = product(up, routed), product(up, x + 1), product(up, x + 2)
+        return (
+            routed,
+            sums,
+            product(attention.o_proj, shared),
+            product(attention.qkv_proj, shared),
+            silu(both[:, :384]) * both[:, 384:] + both[:, :384],
+            silu(crossed[:, 384:]) * crossed[:, :384],
+            (active := silu(kept[:, :384])) * kept[:, 384:] + active,
+        )
+
+    found, calls = compiled(worker, piece, x := torch.randn(9, 256).bfloat16())
+    assert calls == ["", "", "", "add+norm", "norm"]
+    with torch.inference_mode():
+        assert max(map(error, found, piece(x))) < 0.03
+
+
+def test_a_model_compiled_with_other_layers_is_not_reused(worker, tmp_path):
+    folder, digests = save(float_model(), tmp_path), []
+    for skip in "", "*.o_proj", "":
+        parts = {"compilation_config": compilation(mode=3)}
+        worker.load(folder, "lttune", parts=parts, LTTUNE_SKIP=skip)
+        digests.append(aot_compile_hash_factors(worker.config))
+    assert digests[0] == digests[2] != digests[1]
+
+
+def test_a_users_own_pass_still_runs(worker, tmp_path):
+    from vllm.compilation.passes.inductor_pass import CallableInductorPass
+
+    seen = []
+    theirs = {"post_grad_custom_post_pass": CallableInductorPass(seen.append, "theirs")}
+    parts = {"compilation_config": compilation(inductor_compile_config=theirs)}
+    block = worker.load(save(float_model(), tmp_path), "lttune", parts=parts).model.layers[0]
+    assert compiled(worker, block.mlp, torch.randn(9, 256).bfloat16())[1] == ["silu", ""]
+    assert len(seen) == 1
