@@ -35,7 +35,8 @@ def test_two_ranks_share_a_model(tmp_path):
 
 
 def test_with_lora_experts_stay_vllms(worker, tmp_path, said, monkeypatch):
-    from vllm.model_executor.layers.fused_moe import TritonExperts, UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
     # These ask the GPU, and make a kernel for it.
     monkeypatch.setattr(TritonExperts, "_supports_current_device", staticmethod(lambda: True))

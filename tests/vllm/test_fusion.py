@@ -62,8 +62,9 @@ def test_norms_residuals_and_gates_go_into_the_layers(worker, tmp_path, family, 
     def piece(x):
         y = product(block.self_attn.qkv_proj, block.input_layernorm(x))[:, :256]
         y, residual = norm(block.post_attention_layernorm, product(block.self_attn.o_proj, y), x)
-        residual = residual + block.mlp(y)
-        return product(block.self_attn.qkv_proj, block.input_layernorm(residual)), residual
+        residual = residual[None] + block.mlp(y)[None]
+        y = product(block.self_attn.qkv_proj, block.input_layernorm(residual).view(-1, 256))
+        return y, residual
 
     x = torch.randn(9, 256).to(floats.dtype)
     found, calls = compiled(worker, piece, x)

@@ -3,6 +3,7 @@
 import pickle
 
 import torch
+import vllm.compilation.passes.pass_manager  # noqa: F401  # Later, it would want a GPU's library.
 from vllm import _custom_ops, config, distributed, plugins
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.model_loader import get_model

@@ -35,6 +35,11 @@ def fuse(graph: Graph, norm_of: Callable[[Node], Norm | None]) -> None:
     """`norm_of` gives the norm whose result a node is."""
     for node in graph.find_nodes(op="call_function", target=LINEAR):
         _take_gate(node)
+    graph.eliminate_dead_code()
+    for node in graph.find_nodes(op="call_function", target=LINEAR):
+        if _keeps_rows(x := node.args[0]) and norm_of(x.args[0]):
+            _reshape_afterwards(node)
+    graph.eliminate_dead_code()
     inputs = [node.args[0] for node in graph.find_nodes(op="call_function", target=LINEAR)]
     for x in dict.fromkeys(inputs):
         if (norm := norm_of(x)) and all(_may_take_norm(reader, x) for reader in x.users):
@@ -57,6 +62,26 @@ def _add(after: Node, target: Any, arguments: tuple[Any, ...], value: Any) -> No
 
 def _is(node: Any, target: Any) -> bool:
     return isinstance(node, Node) and node.target is target
+
+
+def _keeps_rows(node: Any) -> bool:
+    """Whether it is a reshape that leaves the last dimension as it is."""
+    if not (_is(node, aten.reshape.default) or _is(node, aten.view.default)):
+        return False
+    return str(_value(node).shape[-1:]) == str(_value(node.args[0]).shape[-1:])
+
+
+def _add_reshape(after: Node, y: Node, like: Node, value: Any) -> Node:
+    """To the leading dimensions that the reshape `like` gives."""
+    return _add(after, aten.reshape.default, (y, [*like.args[1][:-1], value.shape[-1]]), value)
+
+
+def _reshape_afterwards(node: Node) -> None:
+    """Our operator takes any leading dimensions, so it can read what lies before a reshape."""
+    reshape, y = node.args[0], _value(node)
+    value = y.new_empty(*_value(x := reshape.args[0]).shape[:-1], y.shape[-1])
+    product = _add(node, LINEAR, (x, *node.args[1:]), value)
+    node.replace_all_uses_with(_add_reshape(product, product, reshape, y))
 
 
 @cache
@@ -87,8 +112,9 @@ def _sole_reader(node: Node) -> Node | None:
 
 def _take_gate(node: Node) -> None:
     x, cache, weight, prologue, epilogue = named_arguments(node.args)
-    gates, ups = ([part for part in node.users if _is_half(part, node, at)] for at in (0, 1))
-    if len(node.users) != 2 or not (gates and ups) or _value(node).shape[-1] % 2:
+    whole: Any = _sole_reader(node) if _keeps_rows(_sole_reader(node)) else node
+    gates, ups = ([part for part in whole.users if _is_half(part, whole, at)] for at in (0, 1))
+    if len(whole.users) != 2 or not (gates and ups) or _value(node).shape[-1] % 2:
         return
     product, activation = _sole_reader(ups[0]), set(gates[0].users)
     if product is None or epilogue.gate or _value(weight.w).dtype != torch.int8:
@@ -98,9 +124,11 @@ def _take_gate(node: Node) -> None:
         is_whole = match and activation <= set(match.nodes)
         if is_whole and match.kwargs == {"gates": gates[0], "ups": ups[0]}:
             call = operator_call(x, cache, weight, prologue, epilogue._replace(gate=gate))
-            product.replace_all_uses_with(_add(node, *call, _value(product)))
-            for spent in sorted([*match.nodes, *node.users, node], reverse=True):
-                node.graph.erase_node(spent)
+            value = _value(product)
+            y = _add(node, *call, value.new_empty(*_value(node).shape[:-1], value.shape[-1]))
+            product.replace_all_uses_with(
+                y if whole is node else _add_reshape(whole, y, whole, value)
+            )
             return
 
 
