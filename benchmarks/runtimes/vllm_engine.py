@@ -4,8 +4,7 @@ python -m benchmarks.runtimes.vllm_engine [dense|experts|fp8]
 
 The engines share the card, each in processes of its own, and are timed in turn. `twin` is a second
 stock fp8 engine, which shows the noise. All are compiled, run CUDA graphs up to 128 tokens, and use
-vLLM's default attention. lttune must be installed, for its entry point. The engines take up to
-120 GB; on a smaller card, pass --layers.
+vLLM's default attention. lttune must be installed, for its entry point. The engines need 80 GB.
 
 Decode steps are timed inside the worker, once every prompt is done, so no prefill is in them. A
 prefill is timed from the request to its first token.
@@ -69,7 +68,7 @@ class Side(NamedTuple):
 
 class Race(NamedTuple):
     preset: str
-    fields: dict  # What the preset leaves out of a config.json.
+    fields: dict  # Of a config.json, besides the preset's.
     sides: dict[str, Side]  # The first one tunes.
     pairs: list[tuple[str, str]]  # A peer, and who is compared with it.
 
@@ -78,33 +77,38 @@ INT8, FP8 = w8a8("int"), w8a8("float")
 # As Qwen publishes it.
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 BLOCK_FP8["modules_to_not_convert"] = [f"model.layers.{block}.mlp.gate" for block in range(48)]
-LLAMA = "llama-3.1-8b", {"architectures": ["LlamaForCausalLM"], "vocab_size": 128256}
-QWEN = "qwen3-30b-a3b", {"architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151936}
+# So that all engines fit, Llama's head shares the embedding's memory, and Qwen has 20 of 48 blocks.
+LLAMA = {"architectures": ["LlamaForCausalLM"], "vocab_size": 128256, "tie_word_embeddings": True}
+QWEN = {"architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 20, "norm_topk_prob": True}
+KV_TOKENS = 16000  # 128 x 64 grows to 14,336.
 FLAG, BF16 = Side(flag="lttune"), Side()
 RACES = {
     "dense": Race(
-        *LLAMA,
+        "llama-3.1-8b",
+        LLAMA,
         {"flag": FLAG, "plugin": Side(INT8, has_plugin=True), "int8": Side(INT8)}
         | {"fp8": Side(FP8), "twin": Side(FP8), "bf16": BF16},
         [("fp8", "flag"), ("int8", "plugin"), ("bf16", "flag"), ("fp8", "twin")],
     ),
     "experts": Race(
-        *QWEN,
+        "qwen3-30b-a3b",
+        QWEN,
         {"flag": FLAG, "fp8": Side(BLOCK_FP8), "twin": Side(BLOCK_FP8), "bf16": BF16},
         [("fp8", "flag"), ("bf16", "flag"), ("fp8", "twin")],
     ),
     "fp8": Race(
-        *LLAMA,
+        "llama-3.1-8b",
+        LLAMA,
         {"plugin": Side(FP8, has_plugin=True), "fp8": Side(FP8), "twin": Side(FP8), "bf16": BF16},
         [("fp8", "plugin"), ("fp8", "twin")],
     ),
 }
 
 
-def model_config(race, layers):
+def model_config(race):
     sizes = json.loads((data_folder("shapes") / f"{race.preset}.json").read_bytes())
-    usual = {"num_hidden_layers": layers, "max_position_embeddings": 8192, "dtype": "bfloat16"}
-    return sizes | race.fields | usual | {"norm_topk_prob": True}
+    usual = {"num_hidden_layers": 32, "max_position_embeddings": 8192, "dtype": "bfloat16"}
+    return sizes | usual | race.fields
 
 
 class Engine:
@@ -115,6 +119,8 @@ class Engine:
 
     def load(self, folder, flag):
         """Returns the seconds that it took, and the most GiB that PyTorch held meanwhile."""
+        config = json.loads(Path(folder, "config.json").read_text())
+        heads = config["num_hidden_layers"] * config["num_key_value_heads"]
         started = time.perf_counter()
         self._llm = self._new_llm(
             folder,
@@ -122,7 +128,7 @@ class Engine:
             load_format="dummy",
             skip_tokenizer_init=True,
             gpu_memory_utilization=0.05,  # Only what must be free as it starts.
-            kv_cache_memory_bytes=2000 << 20,  # 16,000 tokens, and 128 x 64 grows to 14,336.
+            kv_cache_memory_bytes=KV_TOKENS * heads * 2 * 128 * 2,
             max_num_batched_tokens=4096,
             max_model_len=4096,
             max_num_seqs=max(case.requests for case in CASES),
@@ -270,10 +276,9 @@ def main(folder):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("race", nargs="?", choices=RACES, default="dense")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--layers", type=int, default=32)
     arguments = parser.parse_args()
     race, cache = RACES[arguments.race], folder / "lttune/vllm.csv"
-    config, (ours, *_), engines = model_config(race, arguments.layers), race.sides, {}
+    config, (ours, *_), engines = model_config(race), race.sides, {}
     with remote.ending(engines):
         for name, side in race.sides.items():
             engines[name] = start(folder / name, config, side, cache)

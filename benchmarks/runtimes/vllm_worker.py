@@ -73,16 +73,14 @@ class DecodeWindow:
 def fill(name, weight, scales, rotation):
     rows = weight.flatten(0, -2) if weight.stride(-1) == 1 else weight.T
     seeded = torch.Generator(rows.device).manual_seed(random.Random(name).getrandbits(32))
-    # With small embeddings, a request's tokens would grow alike, and all choose the same experts.
-    scale = 1 / 32 if "embed" in name else SCALE
     for first in range(0, len(rows), STEP):  # The card has no room for the float32 of them all.
         part = rows[first : first + STEP]
         values = torch.randn(part.shape, generator=seeded, device=part.device)
         values.mul_(32).round_().clamp_(-127, 127)
         if rotation:
-            values, own = terms.quantized(values * scale, rotation, torch.int8)
+            values, own = terms.quantized(values * SCALE, rotation, torch.int8)
             scales.data.view(-1)[first : first + STEP] = own
-        part.copy_(values if part.itemsize == 1 else values.mul_(scale))
+        part.copy_(values if part.itemsize == 1 else values.mul_(SCALE))
 
 
 class Worker:
@@ -102,6 +100,9 @@ class Worker:
                 method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
                 rotation = getattr(method, "rotation", 0)
                 fill(name, weight.data, rotation and model.get_parameter(f"{name}_scale"), rotation)
+        if any("experts" in name for name, _ in model.named_modules()):
+            # Or a request's tokens would grow alike, and all choose the same experts.
+            model.model.embed_tokens.weight.data *= 64
         torch.cuda.empty_cache()
 
     def open_window(self, requests, skipped, timed, on_gpu):
