@@ -65,7 +65,7 @@ def named_arguments(arguments: tuple[Any, ...]) -> tuple[Any, str, Weight, Prolo
     return arguments[0], arguments[1], *_parts(arguments[2:])
 
 
-def _real(x: Tensor, cache: str, *values: Any) -> Any:
+def run_operator(x: Tensor, cache: str, *values: Any) -> Any:
     if x.is_cpu and values[0].is_cpu:
         return plain.linear(x, *_parts(values))
     return linear_on_gpu(_KIND, x, *_parts(values), cache)
@@ -99,9 +99,9 @@ def _backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
 
 _TYPES = ("Tensor?" if n in Operands._fields else type(_DEFAULTS[n]).__name__ for n in _FIELDS)
 _ARGUMENTS = f"(Tensor x, str cache, {', '.join(map('{} {}'.format, _TYPES, _FIELDS))})"
-LINEAR = operator("int8_linear", _real, _fake, f"{_ARGUMENTS} -> Tensor")
+LINEAR = operator("int8_linear", run_operator, _fake, f"{_ARGUMENTS} -> Tensor")
 LINEAR_AND_SUMS = operator(
-    "int8_linear_and_sums", _real, _fake, f"{_ARGUMENTS} -> (Tensor, Tensor)"
+    "int8_linear_and_sums", run_operator, _fake, f"{_ARGUMENTS} -> (Tensor, Tensor)"
 )
 _of_x_op = operator("of_x", _of_x, lambda y, w, *_: y.new_empty(*y.shape[:-1], w.shape[1]))
 torch.library.register_autograd(LINEAR, _backward, setup_context=_keep)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.fx import Graph, Node
 from vllm.compilation.passes.inductor_pass import InductorPass
 
-from lttune.torch.fusion import graph
+from lttune.torch.fusion import direct, graph
 from lttune.vllm.products import layers_of
 
 _KEY = "post_grad_custom_post_pass"
@@ -55,6 +55,7 @@ class FusionPass(InductorPass):  # type: ignore[misc]  # vLLM is untyped here.
 
 def install(compilation_config: Any) -> FusionPass:
     """Before the model is built, which copies the settings."""
+    direct.call_directly()
     settings = compilation_config.inductor_compile_config
     settings[_KEY] = added = FusionPass(settings.get(_KEY))
     return added

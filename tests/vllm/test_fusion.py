@@ -1,5 +1,7 @@
 """Our pass among vLLM's own, on blocks of its models. The graph that they leave is run as it is."""
 
+import re
+
 import pytest
 
 pytest.importorskip("vllm")
@@ -35,7 +37,8 @@ def compiled(worker, function, *given):
 
     torch._dynamo.reset()
     backend = aot_autograd(fw_compiler=run_pass, decompositions=select_decomp_table())
-    torch._dynamo.mark_dynamic(given[0], 0)
+    for tensor in given:
+        torch._dynamo.mark_dynamic(tensor, 0)
     with torch.inference_mode(), ir.enable_torch_wrap(True):
         return torch.compile(function, backend=backend, fullgraph=True)(*given), calls
 
@@ -115,3 +118,25 @@ def test_a_users_own_pass_still_runs(worker, tmp_path):
     block = worker.load(save(float_model(), tmp_path), "lttune", parts=parts).model.layers[0]
     assert compiled(worker, block.mlp, torch.randn(9, 256).bfloat16())[1] == ["silu", ""]
     assert len(seen) == 1
+
+
+def test_inductors_code_spares_the_host_the_dispatcher(worker, tmp_path):
+    from torch._inductor.utils import run_and_get_code
+
+    block = worker.load(save(float_model(), tmp_path), "lttune").model.layers[0]
+    ours = worker.config.compilation_config.inductor_compile_config["post_grad_custom_post_pass"]
+
+    def piece(x, residual):
+        y, residual = norm(block.input_layernorm, x, residual)
+        return block.mlp(y), residual
+
+    given = torch.randn(2, 9, 256).bfloat16().unbind()
+    expected, _ = compiled(worker, piece, *given)
+    run = torch.compile(piece, fullgraph=True, options={"post_grad_custom_post_pass": ours})
+    with torch.inference_mode(), ir.enable_torch_wrap(True):
+        found, (code,) = run_and_get_code(run, *given)
+    assert all(map(torch.equal, found, expected))
+    assert re.findall(r"buf\d+ = ([\w.]*lttune[\w.]*)\(", code) == [
+        "lttune_int8_linear_and_sums",
+        "lttune_int8_linear",
+    ]
