@@ -5,12 +5,14 @@ from functools import wraps
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
 from lttune.core.call import GATES
 from lttune.core.layer import Weight
 from lttune.core.variant import MAX_GROUPS
+from lttune.errors import FileError
 from lttune.torch.layers.experts import run_experts
 from lttune.vllm.method import Int8Method
 from lttune.vllm.products import Product
@@ -68,12 +70,20 @@ class LttuneExpertsMethod(Int8Method, FusedMoEMethodBase):  # type: ignore[misc]
     def create_weights(self, layer: Any, *sizes: Any, **more: Any) -> None:
         more["weight_loader"] = MethodType(_load_as_stock, layer)
         super().create_weights(layer, *sizes, **more)
+        for scales in self._scales(layer):
+            scales.data.fill_(torch.nan)
         place, every = layer.expert_map_manager.map_global_to_local, range(self.moe.num_experts)
         self._own_experts = {expert for expert in every if place(expert) >= 0}
 
+    def _scales(self, layer: Any) -> list[Tensor]:
+        return [getattr(layer, name) for name in self.stored if "weight_scale" in name]
+
     def process_weights_after_loading(self, layer: Any) -> None:
-        """The tensors of other GPUs' experts may still come, and vLLM looks up each one's name."""
+        # A model's loader may pass over a name that it does not know.
+        if any(scales.float().isnan().any() for scales in self._scales(layer)):
+            raise FileError(f"vLLM did not find all the scales of {layer.layer_name} in the files")
         super().process_weights_after_loading(layer)
+        # The tensors of other GPUs' experts may still come, and vLLM looks up each one's name.
         for name in self.stored:
             if getattr(layer, name, None) is None:
                 self.hold(layer, name, layer.w2_weight.new_empty(0))

@@ -1,12 +1,16 @@
 """`--quantization lttune`, through real vLLM's loader."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 
 pytest.importorskip("vllm")
 import torch
+from safetensors.torch import load_file, save_file
 
+import lttune.torch
 from lttune.check import fp8
 from lttune.errors import Error
 from lttune.vllm.products import layers_of
@@ -26,18 +30,14 @@ def test_a_float_model_becomes_rotated_int8(worker, tmp_path, family):
     assert min((found := errors(model, floats)).values()) > 0.002
     assert max(found.values()) < 0.03, found
     big = [name for name, p in model.named_parameters() if p.dim() > 1 and p.itemsize > 1]
-    assert all(
-        name.endswith((".gate.weight", "embed_tokens.weight", "lm_head.weight")) or "scale" in name
-        for name in big
-    )
+    assert all(re.search(r"scale|(gate|embed_tokens|lm_head)\.weight", name) for name in big)
     assert not any(name.endswith("gate") for name in taken(model))
 
 
 def test_it_gives_the_bits_of_convert(worker, tmp_path):
     floats = float_model("qwen3_moe")
     model = worker.load(save(floats, tmp_path), "lttune")
-    lttune_torch = pytest.importorskip("lttune.torch")
-    found = errors(model, lttune_torch.convert(floats))
+    found = errors(model, lttune.torch.convert(floats))
     assert (found["qkv"], found["out"]) == (0, 0)
     assert found["experts"] < 0.005, "transformers rounds the router's weights"
 
@@ -111,8 +111,6 @@ def test_what_save_writes_runs_as_it_is(worker, tmp_path, family, rotate, flag, 
 
 
 def test_each_layer_keeps_its_own_rotation(worker, tmp_path):
-    import lttune.torch
-
     int8 = lttune.torch.convert(float_model(), skip=["*.self_attn.*", "lm_head"], rotate=64)
     int8 = lttune.torch.convert(int8, skip=["*.o_proj", "lm_head"])
     model = worker.load(save(int8, tmp_path, "int8", rotate=False), "lttune")
@@ -169,7 +167,6 @@ def test_what_stops_the_flag_stops_the_server(worker, tmp_path, given, cause):
     ("family", "form"), [("qwen2", "float"), ("qwen3_moe", "fp8 block"), ("qwen3_moe", "int8")]
 )
 def test_reloading_writes_new_weights_where_the_graphs_read_them(worker, tmp_path, family, form):
-    from safetensors.torch import load_file
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import reload
 
@@ -194,3 +191,21 @@ def test_floats_are_never_copied_into_int8(worker, tmp_path, layer):
     model = worker.load(save(float_model("qwen3_moe"), tmp_path), "lttune")
     with pytest.raises(Error, match="reload_weights"):
         model.load_weights([(f"model.layers.0.{layer}.weight", torch.ones(256, 256))])
+
+
+def test_experts_without_their_scales_are_refused(worker, tmp_path):
+    file = save(float_model("qwen3_moe"), tmp_path, "fp8 block") / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    del tensors["model.layers.1.mlp.experts.2.up_proj.weight_scale_inv"]
+    save_file(tensors, file)
+    with pytest.raises(Error, match=r"all the scales of model\.layers\.1\.mlp\.experts"):
+        worker.load(tmp_path, "lttune")
+
+
+@pytest.mark.parametrize("sample", ["llama", "llama-rotated", "llama-static", "experts-rotated"])
+def test_the_checkpoints_of_a_release_are_served(worker, sample):
+    folder = Path(__file__).parents[1] / "data/released/a268e30" / sample
+    theirs = lttune.torch.load(folder).model.layers[0]
+    ours = worker.load(folder, "lttune").model.layers[0]
+    x = torch.randn(5, theirs.self_attn.o_proj.in_features).to(theirs.input_layernorm.weight.dtype)
+    assert torch.equal(product(ours.self_attn.o_proj, x), theirs.self_attn.o_proj(x))
