@@ -24,7 +24,7 @@ def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -
 
     The folder then has all of the new model or, whatever goes wrong, still all of the old one.
     Other arguments, such as `max_shard_size`, go to transformers' `save_pretrained`. transformers
-    and vLLM read what was converted with `rotate=False`, and only `load` reads rotated weights.
+    and vLLM read what was converted with `rotate=False`, and only lttune reads rotated weights.
     """
     path, arguments = user_path(folder), save_pretrained_arguments
     if arguments.get("push_to_hub"):
