@@ -227,6 +227,14 @@ def load(engines, race, folder, cache):
         say("{}: start-up {:.0f} s, peak memory {:.1f} GiB".format(name, *done.result()))
 
 
+def warm_up(engines):
+    """All at once, as each compiles kernels for the token counts that it meets."""
+    with ThreadPoolExecutor(len(engines)) as pool:
+        for case in CASES:
+            list(pool.map(lambda ask, case=case: ask("wall_ms", case), engines.values()))
+        list(pool.map(lambda ask: ask("log_probabilities"), engines.values()))
+
+
 def say(line):
     """The mark sets a result apart from the engines' logs."""
     print(f"== {line}", flush=True)
@@ -285,6 +293,7 @@ def main(folder):
         if arguments.race == "fp8":
             tune_fp8(race, cache)  # Meanwhile the engines import vLLM, which leaves the GPU alone.
         load(engines, race, folder, cache)
+        warm_up(engines)
         compare("wall clock", wall_times(engines, arguments.rounds), race.pairs)
         sides = {name: partial(ask, "host_ms", CASES[-1]) for name, ask in engines.items()}
         say(f"the host's time to launch a prefill: {remote.medians(remote.race(sides, 9))}")
