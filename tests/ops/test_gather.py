@@ -46,3 +46,10 @@ def test_every_size_has_a_tile(dtype):
 def test_the_default_for_int8_experts(gpu, m, k, kernel, tile_m):
     plan = grouped.hints(gpu, call_of(m, k, 7168))[0]
     assert (plan.kernel, plan.settings["tile_m"]) == (kernel, tile_m)
+
+
+@pytest.mark.parametrize(("tokens", "tile_n"), [(1, 16), (16, 32)])
+def test_only_a_few_tokens_get_narrow_tiles_by_default(tokens, tile_n):
+    problem = Problem(8 * tokens, 768, 2048, GATHER.name, "int8", "bfloat16", "experts128")
+    default = grouped.hints(H100, GATHER.tuned_call(problem))[0]
+    assert (default.kernel, default.settings["tile_n"]) == ("decode_experts", tile_n)

@@ -16,6 +16,7 @@ from lttune.kernels.grouped.family import GroupedFamily, grouped_fields, has_ali
 _TILES = ((8, 16, 4, 4), (8, 32, 4, 2), (8, 32, 4, 4))
 # Each block looks through all slots.
 _MOST_SLOTS = 512
+_BLOCKS_PER_SM = 16  # With more wide tiles than this, the last wave hardly counts.
 
 
 def are_few(slots: int, groups: int) -> bool:
@@ -37,8 +38,9 @@ class DecodeExperts(GroupedFamily):
         return call.pairs <= 16 * call.groups
 
     def hints(self, gpu: Gpu, call: GroupedCall) -> list[Params]:
-        """Every block reads its expert's rows of x, so several of those want a wider tile."""
-        width = 16 if call.pairs <= call.groups else 32
+        """Narrow tiles spread a few slots over all SMs. Wide ones read x and the slots less."""
+        are_scarce = call.pairs * call.first.n <= 32 * _BLOCKS_PER_SM * gpu.sm_count
+        width = 16 if are_scarce and call.pairs <= call.groups else 32
         return sorted(super().hints(gpu, call), key=lambda params: params["tile_n"] != width)
 
     def bind(self, gpu: Gpu, call: GroupedCall, params: Params, build: Build) -> Bound:
