@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsW8A8Int8,
 )
@@ -14,6 +14,7 @@ from lttune.core.scheme import MAX_ZERO_POINT_K
 from lttune.errors import ArgumentError
 from lttune.vllm import experts, listed, log
 from lttune.vllm.linear import LttuneLinearMethod
+from lttune.vllm.method import FLOAT_METHODS
 from lttune.workloads.models import names
 from lttune.workloads.models.selection import Selection
 
@@ -45,7 +46,7 @@ def method_for(config: Any, layer: Any, prefix: str, takes_fp8: bool, takes_floa
     # Where a checkpoint has transforms, vLLM runs them around an inner method.
     inner = getattr(stock, "quant_method", stock)
     if (rotation := _stored_rotation(config, layer, prefix, inner)) is None:
-        is_float = isinstance(inner, UnquantizedLinearMethod | UnquantizedFusedMoEMethod)
+        is_float = isinstance(inner, FLOAT_METHODS)
         is_layer = isinstance(layer, LinearBase | RoutedExperts) and not names.is_head(prefix)
         is_wanted = takes_floats and not names.may_be_router(prefix) if is_float else takes_fp8
         if not (is_layer and is_wanted) or is_named(listed(SKIP_VARIABLE), prefix, config):

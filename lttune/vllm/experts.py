@@ -23,6 +23,7 @@ def objection(layer: Any) -> str:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     clamps = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
     is_padded = moe.intermediate_size_per_partition * parallel.tp_size != moe.intermediate_size
+    is_dispatched = parallel.dp_size > 1 or parallel.use_all2all_kernels
     causes = {
         f"their activation is {moe.activation.value}": moe.activation.value not in GATES,
         "their activation is clamped": any(each is not None for each in clamps),
@@ -32,8 +33,7 @@ def objection(layer: Any) -> str:
         "--moe-backend pads them": is_padded,
         "LoRA is enabled": moe.is_lora_enabled,
         "--enable-eplb moves them": parallel.enable_eplb,
-        "data parallelism sends tokens to them": parallel.dp_size > 1
-        or parallel.use_all2all_kernels,
+        "data parallelism sends tokens to them": is_dispatched,
     }
     return next((cause for cause, holds in causes.items() if holds), "")
 

@@ -32,10 +32,17 @@ def _refuse(form: str) -> FileError:
 
 
 def _own_weights(section: dict[str, Any]) -> list[dict[str, Any]]:
-    """The weights of those config_groups that only lttune reads rightly."""
-    groups = (section.get("config_groups") or {}).values()
-    every = [group.get("weights") or {} for group in groups if isinstance(group, dict)]
-    return [weights for weights in every if weights.get("type") == checkpoint.OWN_TYPE]
+    """The weights of those config_groups that only lttune reads rightly.
+
+    vLLM shows us every quantised model's config, even without the flag, so this never raises.
+    """
+    groups = section.get("config_groups")
+    return [
+        weights
+        for group in (groups.values() if isinstance(groups, dict) else ())
+        if isinstance(group, dict) and isinstance(weights := group.get("weights"), dict)
+        if weights.get("type") == checkpoint.OWN_TYPE
+    ]
 
 
 def _for_vllm(section: dict[str, Any]) -> dict[str, Any]:

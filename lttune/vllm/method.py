@@ -21,6 +21,7 @@ from lttune.torch import terms
 from lttune.torch.weight import Int8Weight
 from lttune.vllm.products import Product
 
+FLOAT_METHODS = UnquantizedLinearMethod, UnquantizedFusedMoEMethod
 # The names of a layer's parameters, by the fields of Weight.
 HELD = {"w": "weight", "w_scale": "weight_scale", "w_sums": "weight_sums"}
 HELD |= {"x_scale": "input_scale", "x_zero_point": "input_zero_point"}
@@ -39,9 +40,7 @@ class Int8Method(ABC):
         self.stock, self._is_stored = stock, stored_rotation is not None
         self.rotation = WIDE_ROTATION if stored_rotation is None else stored_rotation
         # Floats take no memory until their layer is loaded, so the model need only fit as int8.
-        self.uses_meta_device = isinstance(
-            stock, UnquantizedLinearMethod | UnquantizedFusedMoEMethod
-        )
+        self.uses_meta_device = isinstance(stock, FLOAT_METHODS)
 
     @abstractmethod
     def widths(self, layer: Any, stem: str) -> Sequence[int]:
@@ -69,9 +68,11 @@ class Int8Method(ABC):
             initialize_online_processing(layer)
 
     def _check(self, layer: Any, stem: str) -> None:
-        names = {name.removeprefix(stem) for name in self.stored if name.startswith(stem)}
-        w = getattr(layer, f"{stem}weight", None)
-        if w is None or names - _STORED or not (terms.is_wide(w) or w.dtype in terms.EIGHT_BITS):
+        own = {n.removeprefix(stem): getattr(layer, n) for n in self.stored if n.startswith(stem)}
+        w: Any = own.get("weight")
+        has_values = w is not None and (terms.is_wide(w) or w.dtype in terms.EIGHT_BITS)
+        has_scales = all(own[name].is_floating_point() for name in own if "scale" in name)
+        if not (has_values and has_scales) or own.keys() - _STORED:
             found = f"{type(self.stock).__name__}, which has {', '.join(self.stored)}"
             raise FileError(f"lttune cannot take the layers of {found}")
         if not (self._is_stored and self.rotation):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import lttune.torch
 from lttune.check import fp8
 from lttune.errors import Error
+from lttune.vllm.flag import LttuneConfig
 from lttune.vllm.products import layers_of
 from tests.vllm import checkpoints
 from tests.vllm.checkpoints import FAMILIES, FP8_FORMATS, float_model, save
@@ -209,3 +210,9 @@ def test_the_checkpoints_of_a_release_are_served(worker, sample):
     ours = worker.load(folder, "lttune").model.layers[0]
     x = torch.randn(5, theirs.self_attn.o_proj.in_features).to(theirs.input_layernorm.weight.dtype)
     assert torch.equal(product(ours.self_attn.o_proj, x), theirs.self_attn.o_proj(x))
+
+
+@pytest.mark.parametrize("groups", [None, [], ["a"], {"a": ["Linear"]}, {"a": {"weights": "int8"}}])
+def test_without_the_flag_other_configs_pass_untouched(groups):
+    section = {"quant_method": "theirs", "config_groups": groups}
+    assert LttuneConfig.override_quantization_method(section, None) is None
