@@ -131,6 +131,13 @@ def test_the_user_and_the_checkpoint_name_layers_to_leave(worker, tmp_path, said
     assert taken(model) == {"self_attn.qkv_proj", "mlp.gate_up_proj", "mlp.down_proj"}
 
 
+def test_a_named_layer_of_an_fp8_checkpoint_stays_fp8(worker, tmp_path):
+    folder = save(float_model(), tmp_path, "compressed row")
+    mlp = worker.load(folder, "lttune", LTTUNE_SKIP="*.down_proj").model.layers[0].mlp
+    assert mlp.gate_up_proj.weight.dtype == torch.int8
+    assert mlp.down_proj.weight.dtype == torch.float8_e4m3fn
+
+
 @pytest.mark.parametrize(
     ("section", "named"),
     [
