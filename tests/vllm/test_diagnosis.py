@@ -15,7 +15,7 @@ def test_the_plugin_can_attach_to_the_installed_vllm():
 @pytest.mark.parametrize(
     ("source", "variables", "cause"),
     [
-        ("print('a line of its log')", {}, "cannot attach to this vLLM (ImportError"),
+        ("print('a line of its log')", {}, "cannot attach to this vLLM (ModuleNotFoundError"),
         ("import os; os._exit(9)", {}, "status 9"),
         ("", {"VLLM_PLUGINS": "another"}, "add lttune"),
     ],
