@@ -9,9 +9,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     CompressedTensorsW8A8Int8,
 )
 
-from lttune.core.problem import MAX_K
-from lttune.core.scheme import MAX_ZERO_POINT_K
+from lttune.core.problem import checked_size
 from lttune.errors import ArgumentError
+from lttune.ops.arguments import check_int8_sums
 from lttune.vllm import experts, listed, log
 from lttune.vllm.linear import LttuneLinearMethod
 from lttune.vllm.method import FLOAT_METHODS
@@ -78,6 +78,9 @@ def _stored_rotation(config: Any, layer: Any, prefix: str, method: Any) -> int |
 
 def _objection(layer: Any) -> str:
     is_symmetric = getattr(getattr(layer, "scheme", None), "input_symmetric", True)
-    most = MAX_K if is_symmetric else MAX_ZERO_POINT_K
     k = getattr(layer, "input_size_per_partition", getattr(layer, "input_size", 1))
-    return f"its K is {k}, and the limit is {most}" if not 0 < k <= most else ""
+    try:
+        check_int8_sums(checked_size("K", k), has_zero_points=not is_symmetric)
+    except ArgumentError as error:
+        return str(error)
+    return ""

@@ -48,7 +48,7 @@ def _load_as_stock(layer: Any, *given: Any, **more: Any) -> Any:
         vars(layer)["quant_method"] = ours
 
 
-class LttuneExpertsMethod(Int8Method, FusedMoEMethodBase):  # type: ignore[misc]  # As above.
+class LttuneExpertsMethod(Int8Method, FusedMoEMethodBase):  # type: ignore[misc]  # vLLM is untyped.
     """vLLM routes the tokens, and adds up the results of several GPUs."""
 
     stems = UP, DOWN = "w13_", "w2_"

@@ -3,7 +3,6 @@
 All int8 plans give the same bits, so whatever happens here changes only the speed.
 """
 
-import math
 import os
 import time
 import warnings
@@ -62,7 +61,7 @@ def _budget_s() -> float:
 def _token_counts(vllm_config: Any) -> set[int]:
     """Those of the CUDA graphs, and every doubling up to the longest prefill."""
     most = min(vllm_config.scheduler_config.max_num_batched_tokens, _MOST_TOKENS)
-    doublings = (2**power for power in range(1 + int(math.log2(most))))
+    doublings = (2**power for power in range(most.bit_length()))
     return {*doublings, *(vllm_config.compilation_config.cudagraph_capture_sizes or ())}
 
 

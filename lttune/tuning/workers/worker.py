@@ -91,8 +91,13 @@ class InlineWorker:
                 f"the timings of {job.problem} were erratic, as when another process uses the GPU. "
                 f"It was measured again, and {advice if tuned.is_disturbed else 'they settled'}"
             )
-        trials = list(self._trials)
-        return Outcome(tuned.entries, tuned.lesson, "", trials, warnings, tuned.is_disturbed)
+        return Outcome(
+            tuned.entries,
+            tuned.lesson,
+            trials=list(self._trials),
+            warnings=warnings,
+            is_disturbed=tuned.is_disturbed,
+        )
 
     def stop(self) -> None:
         pass
