@@ -269,15 +269,19 @@ def busy_times(engines, ours):
 
 
 def agrees(engines, pairs):
-    """Each side may be about as far from bf16 as its peer is."""
+    """The 8-bit sides round differently, so they may differ as much as they do from bf16."""
     found = {name: ask("log_probabilities") for name, ask in engines.items()}
-    distances = {
-        name: statistics.fmean(abs(p - q) for p, q in zip(each, found["bf16"], strict=True))
-        for name, each in found.items()
-    }
-    listed = ", ".join(f"{name} {distance:.3f}" for name, distance in distances.items())
+
+    def distance(a, b="bf16"):
+        return statistics.fmean(abs(p - q) for p, q in zip(found[a], found[b], strict=True))
+
+    listed = ", ".join(f"{name} {distance(name):.3f}" for name in found)
     say(f"log-probabilities, from bf16's: {listed}; spread {statistics.stdev(found['bf16']):.3f}")
-    return all(distances[ours] < 1.2 * distances[peer] for peer, ours in pairs if peer != "bf16")
+    return all(
+        distance(ours, peer) < 1.5 * distance(peer) and distance(ours) < 1.2 * distance(peer)
+        for peer, ours in pairs
+        if peer != "bf16"
+    )
 
 
 def main(folder):
