@@ -54,3 +54,12 @@ class Epilogue(NamedTuple):
 
 
 NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()
+# An operator takes the fields of all three parts, one after another.
+FIELDS = (*Weight._fields, *Prologue._fields, *Epilogue._fields)
+_PROLOGUE_AT, _EPILOGUE_AT = len(Weight._fields), -len(Epilogue._fields)
+
+
+def parts_of(values: tuple[Any, ...]) -> tuple[Weight, Prologue, Epilogue]:
+    """From the values of `FIELDS`."""
+    new, first, last = tuple.__new__, values[_PROLOGUE_AT:_EPILOGUE_AT], values[_EPILOGUE_AT:]
+    return new(Weight, values[:_PROLOGUE_AT]), new(Prologue, first), new(Epilogue, last)

@@ -1,11 +1,22 @@
 """A whole linear layer, from floats to floats."""
 
 import math
+from collections.abc import Hashable
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands
-from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, KeptWeight, Prologue, Weight
+from lttune.core.layer import (
+    FIELDS,
+    NO_EPILOGUE,
+    NO_PROLOGUE,
+    Epilogue,
+    KeptWeight,
+    Prologue,
+    Weight,
+    parts_of,
+)
 from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind, Layout, dense_strides
 from lttune.errors import ArgumentError
@@ -26,6 +37,9 @@ _IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE = (
     [(field, _PLACES[name]) for field, name in enumerate(part._fields) if name in _PLACES]
     for part in (Weight, Prologue, Epilogue)
 )
+# From (None, x, *fields), the operands.
+_GIVEN = {name: index for index, name in enumerate(("x", *FIELDS), 1)}
+_as_operands = itemgetter(*(_GIVEN.get(name, 0) for name in _PLACES))
 
 
 def _described(kind: ArrayKind, part: Any, arrays: Any, at: list[int]) -> tuple[Any, ...]:
@@ -102,7 +116,45 @@ def _prepare_linear(
     m, (first, call) = math.prod(sizes[:-1]), _layer_calls(form, rows, offset, prologue, *rest)
     operation, shape = LINEAR[call.dtype](QuantizeCall(m, *first[1:])), (*sizes[:-1], call.channels)
     ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
-    return ready, *((each, dense_strides(each), dtype) for each in (shape, tuple(sizes)))
+    second = _SUMS if residual else _NORMED if first.norm and first.norm.is_kept else None
+    return ready, second, *((each, dense_strides(each), dtype) for each in (shape, tuple(sizes)))
+
+
+def _run(kind: ArrayKind, prepared: tuple[Any, ...], at: list[int]) -> Any:
+    ready, second_place, output, like_x = prepared
+    if not kind.is_current(ready.gpu.index):
+        with kind.made_current(ready.gpu):
+            return _run(kind, prepared, at)
+    at[_OUT] = kind.address(out := kind.empty(*output))
+    if second_place:
+        at[second_place] = kind.address(second := kind.empty(*like_x))
+    launch(kind, ready, tuple.__new__(Operands, at))
+    return (out, second) if second_place else out
+
+
+def _look_up(
+    kind: ArrayKind,
+    x: Any,
+    weight: Weight,
+    prologue: Prologue,
+    epilogue: Epilogue,
+    in_use: CacheInUse,
+    keeps_norm: bool = False,
+) -> tuple[tuple[Any, ...] | None, list[int]]:
+    """What is prepared for the call, and its addresses.
+
+    Layers of one shape share the first. An eager model's speed is the host's, so this has one
+    lookup.
+    """
+    form, at = getattr(weight, "description", None) or _description(kind, weight)
+    if at[_W] != (address := kind.address)(weight.w) or at[_W_SCALE] != address(weight.w_scale):
+        form, at = _description(kind, weight)  # Its memory was exchanged behind its back.
+    at = at.copy()
+    first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
+    last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
+    at[_X] = address(x)
+    offset = (at[_X] | at[_NORM_WEIGHT] | at[_RESIDUAL]) % 16
+    return _prepare_linear(in_use, form, kind.layout(x), offset, first, last, keeps_norm), at
 
 
 def linear(
@@ -114,30 +166,27 @@ def linear(
     cache: str = "",
     keeps_norm: bool = False,
 ) -> Any:
-    """`lttune.torch.linear.linear` on a GPU.
-
-    Layers of one shape share what is prepared. An eager model's speed is the host's, so this has
-    one lookup.
-    """
-    form, at = getattr(weight, "description", None) or _description(kind, weight)
-    if at[_W] != (address := kind.address)(weight.w) or at[_W_SCALE] != address(weight.w_scale):
-        form, at = _description(kind, weight)  # Its memory was exchanged behind its back.
-    at = at.copy()
-    first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
-    last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
-    at[_X] = address(x)
-    offset, in_use = (at[_X] | at[_NORM_WEIGHT] | at[_RESIDUAL]) % 16, cache or cache_in_use(None)
-    prepared = _prepare_linear(in_use, form, kind.layout(x), offset, first, last, keeps_norm)
+    """`lttune.torch.linear.linear` on a GPU."""
+    in_use = cache or cache_in_use(None)
+    prepared, at = _look_up(kind, x, weight, prologue, epilogue, in_use, keeps_norm)
     if prepared is None:
         if prologue.residual is not None:
             prologue = prologue._replace(residual=prologue.residual.contiguous())
         return linear(kind, x.contiguous(), weight, prologue, epilogue, cache, keeps_norm)
-    ready, output, like_x = prepared
-    if not kind.is_current(ready.gpu.index):
-        with kind.made_current(ready.gpu):
-            return linear(kind, x, weight, prologue, epilogue, cache, keeps_norm)
-    at[_OUT] = address(out := kind.empty(*output))
-    if has_second := keeps_norm or prologue.residual is not None:
-        at[_NORMED if keeps_norm else _SUMS] = address(second := kind.empty(*like_x))
-    launch(kind, ready, tuple.__new__(Operands, at))
-    return (out, second) if has_second else out
+    return _run(kind, prepared, at)
+
+
+@kept_until_reload
+def _slot(*key: Hashable) -> list[Any]:
+    return [None]
+
+
+def linear_by_key(
+    kind: ArrayKind, key: Hashable, x: Any, cache: str, values: tuple[Any, ...]
+) -> Any:
+    """The same, from the values of `FIELDS`. Calls with one `key` may differ only in addresses."""
+    address, in_use = kind.address, cache or cache_in_use(None)
+    at = [0 if array is None else address(array) for array in _as_operands((None, x, *values))]
+    slot = _slot(key, in_use, at[_W] % 16, (at[_X] | at[_NORM_WEIGHT] | at[_RESIDUAL]) % 16)
+    slot[0] = prepared = slot[0] or _look_up(kind, x, *parts_of(values), in_use)[0]
+    return _run(kind, prepared, at) if prepared else linear(kind, x, *parts_of(values), cache)

@@ -1,14 +1,16 @@
 """The int8 linear function, and the operator that stands for it in a traced program."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lttune.core.call import Operands
-from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue, Weight
+from lttune.core.layer import FIELDS, NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue, Weight, parts_of
 from lttune.cuda.arrays import kind_of
 from lttune.runtime.linear import linear as linear_on_gpu
+from lttune.runtime.linear import linear_by_key
 from lttune.torch import plain
 from lttune.torch.operators import autocast, is_traced, needs_gradient, operator
 
@@ -42,17 +44,6 @@ def linear(
     return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache, keeps_norm)
 
 
-# The operator takes the fields of all three parts, one after another.
-_FIELDS = (*Weight._fields, *Prologue._fields, *Epilogue._fields)
-_DEFAULTS = Weight._field_defaults | Prologue._field_defaults | Epilogue._field_defaults
-_PROLOGUE_AT, _EPILOGUE_AT = len(Weight._fields), -len(Epilogue._fields)
-
-
-def _parts(values: tuple[Any, ...]) -> tuple[Weight, Prologue, Epilogue]:
-    new, first, last = tuple.__new__, values[_PROLOGUE_AT:_EPILOGUE_AT], values[_EPILOGUE_AT:]
-    return new(Weight, values[:_PROLOGUE_AT]), new(Prologue, first), new(Epilogue, last)
-
-
 def operator_call(x: Any, cache: str, *parts: Any) -> tuple[Any, tuple[Any, ...]]:
     """The operator for a weight, a prologue and an epilogue, and its arguments."""
     weight, prologue, epilogue = parts
@@ -62,17 +53,22 @@ def operator_call(x: Any, cache: str, *parts: Any) -> tuple[Any, tuple[Any, ...]
 
 def named_arguments(arguments: tuple[Any, ...]) -> tuple[Any, str, Weight, Prologue, Epilogue]:
     """The inverse of `operator_call`."""
-    return arguments[0], arguments[1], *_parts(arguments[2:])
+    return arguments[0], arguments[1], *parts_of(arguments[2:])
 
 
-def run_operator(x: Tensor, cache: str, *values: Any) -> Any:
+def _real(x: Tensor, cache: str, *values: Any) -> Any:
     if x.is_cpu and values[0].is_cpu:
-        return plain.linear(x, *_parts(values))
-    return linear_on_gpu(_KIND, x, *_parts(values), cache)
+        return plain.linear(x, *parts_of(values))
+    return linear_on_gpu(_KIND, x, *parts_of(values), cache)
+
+
+def run_compiled(key: Hashable, x: Tensor, cache: str, *values: Any) -> Any:
+    """The operator, for code whose compiler has put all but the addresses into `key`."""
+    return _real(x, cache, *values) if x.is_cpu else linear_by_key(_KIND, key, x, cache, values)
 
 
 def _fake(x: Tensor, _cache: str, *values: Any) -> Any:
-    weight, prologue, epilogue = _parts(values)
+    weight, prologue, epilogue = parts_of(values)
     y = x.new_empty(*x.shape[:-1], weight.w.shape[0] // (2 if epilogue.gate else 1))
     return y if prologue.residual is None else (y, x.new_empty(x.shape))
 
@@ -84,7 +80,7 @@ def _of_x(of_y: Tensor, w: Tensor, w_scale: Tensor, rotation: int) -> Tensor:
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.weight, prologue, epilogue = _parts(tuple(inputs[2:]))
+    ctx.weight, prologue, epilogue = parts_of(tuple(inputs[2:]))
     assert prologue._replace(constant_weights=False) == NO_PROLOGUE, "no gradient"
     assert epilogue._replace(bias=None) == NO_EPILOGUE, "no gradient"
     ctx.has_bias = epilogue.bias is not None
@@ -94,14 +90,15 @@ def _backward(ctx: Any, of_y: Tensor) -> tuple[Tensor | None, ...]:
     """As for the float layer with the dequantised weight."""
     of_x = _of_x_op(of_y, ctx.weight.w, ctx.weight.w_scale, ctx.weight.rotation)
     of_bias = of_y[None].flatten(0, -2).sum(0) if ctx.has_bias else None
-    return of_x, None, *(of_bias if name == "bias" else None for name in _FIELDS)
+    return of_x, None, *(of_bias if name == "bias" else None for name in FIELDS)
 
 
-_TYPES = ("Tensor?" if n in Operands._fields else type(_DEFAULTS[n]).__name__ for n in _FIELDS)
-_ARGUMENTS = f"(Tensor x, str cache, {', '.join(map('{} {}'.format, _TYPES, _FIELDS))})"
-LINEAR = operator("int8_linear", run_operator, _fake, f"{_ARGUMENTS} -> Tensor")
+_DEFAULTS = Weight._field_defaults | Prologue._field_defaults | Epilogue._field_defaults
+_TYPES = ("Tensor?" if n in Operands._fields else type(_DEFAULTS[n]).__name__ for n in FIELDS)
+_ARGUMENTS = f"(Tensor x, str cache, {', '.join(map('{} {}'.format, _TYPES, FIELDS))})"
+LINEAR = operator("int8_linear", _real, _fake, f"{_ARGUMENTS} -> Tensor")
 LINEAR_AND_SUMS = operator(
-    "int8_linear_and_sums", run_operator, _fake, f"{_ARGUMENTS} -> (Tensor, Tensor)"
+    "int8_linear_and_sums", _real, _fake, f"{_ARGUMENTS} -> (Tensor, Tensor)"
 )
 _of_x_op = operator("of_x", _of_x, lambda y, w, *_: y.new_empty(*y.shape[:-1], w.shape[1]))
 torch.library.register_autograd(LINEAR, _backward, setup_context=_keep)

@@ -48,7 +48,7 @@ class FusionPass(InductorPass):  # type: ignore[misc]  # vLLM is untyped here.
 
     def uuid(self) -> str:
         """vLLM keeps compiled models under this. One of other layers would misread our weights."""
-        code = version("lttune"), inspect.getsource(graph), _norm_of
+        code = version("lttune"), *map(inspect.getsource, (graph, direct)), _norm_of
         earlier = self._earlier.uuid() if self._earlier else ""
         return str(self.hash_source(*code, self._layers, str(earlier)))
 

@@ -5,6 +5,7 @@ import pytest
 import lttune
 from lttune.core.layer import Epilogue, Prologue, Weight
 from lttune.runtime.linear import linear as run_linear
+from lttune.runtime.linear import linear_by_key
 
 
 @pytest.fixture
@@ -129,3 +130,25 @@ def test_a_residual_has_strides_of_its_own(dry, torch, int8, view, stride):
         run_linear(dry.kind, x[:1], weight, prologue, Epilogue())
     with pytest.raises(lttune.Error, match="a residual needs a norm"):
         run_linear(dry.kind, x, weight, Prologue(residual=x), Epilogue())
+
+
+def test_a_call_by_key_launches_what_a_described_one_does(dry, torch, int8, monkeypatch, tmp_path):
+    def launched(run, *arguments):
+        dry.launches.clear()
+        y, sums = run(dry.kind, *arguments)
+        first, second = dry.launches
+        assert (first.fields.pop("sums"), second.fields.pop("out")) == (
+            sums.data_ptr(),
+            y.data_ptr(),
+        )
+        return first, second, y.shape
+
+    for offset in 0, 0, 1, 8:
+        x, residual = torch.ones(2, 3, 272, dtype=torch.float16)[..., offset : offset + 256]
+        weight, bias = Weight(int8(96, 256), torch.ones(96)), torch.ones(96)
+        parts = weight, Prologue(x[0].clone(), 0.5, residual=residual), Epilogue(bias)
+        values = sum(parts, ())
+        assert launched(linear_by_key, "key", x, "", values) == launched(run_linear, x, *parts)
+    monkeypatch.setenv("LTTUNE_CACHE", str(tmp_path / "absent.csv"))
+    with pytest.raises(lttune.Error, match=r"absent\.csv"):
+        linear_by_key(dry.kind, "key", x, "", values)
