@@ -1,6 +1,6 @@
 """Real vLLM with lttune, against stock vLLM in int8, fp8 and bf16.
 
-python -m benchmarks.runtimes.vllm_engine [dense|experts|fp8]
+python -m benchmarks.runtimes.vllm_engine [dense|experts|from-fp8|fp8]
 
 The engines share the card, each in processes of its own, and are timed in turn. `twin` is a second
 stock fp8 engine, which shows the noise. All are compiled, run CUDA graphs up to 128 tokens, and use
@@ -64,6 +64,7 @@ class Side(NamedTuple):
     stored: dict | None = None  # The checkpoint's quantization_config.
     flag: str | None = None
     has_plugin: bool = False
+    skip: str = ""
 
 
 class Race(NamedTuple):
@@ -95,6 +96,13 @@ RACES = {
         QWEN,
         {"flag": FLAG, "fp8": Side(BLOCK_FP8), "twin": Side(BLOCK_FP8), "bf16": BF16},
         [("fp8", "flag"), ("bf16", "flag"), ("fp8", "twin")],
+    ),
+    "from-fp8": Race(
+        "llama-3.1-8b",
+        LLAMA,
+        {"flag": Side(FP8, "lttune"), "mixed": Side(FP8, "lttune", skip="*.down_proj")}
+        | {"fp8": Side(FP8), "bf16": BF16},
+        [("fp8", "flag"), ("fp8", "mixed")],
     ),
     "fp8": Race(
         "llama-3.1-8b",
@@ -200,6 +208,7 @@ def start(folder, config, side, cache):
     variables = {"VLLM_CACHE_ROOT": f"{folder}/cache", "TRITON_CACHE_DIR": f"{folder}/triton"}
     variables |= {"XDG_CACHE_HOME": str(folder.parent), "LTTUNE_KERNEL_DIR": ""}
     variables["LTTUNE_CACHE"] = str(cache) if side.has_plugin else ""
+    variables["LTTUNE_SKIP"] = side.skip
     # That would take minutes, to compile the kernels for token counts that never come here.
     variables["VLLM_DEEP_GEMM_WARMUP"] = "skip"
     return remote.start(Engine, **LOOPBACK, **variables)
