@@ -15,13 +15,14 @@ from lttune.cuda.libraries import bindings
 from lttune.runtime import caches, glue
 
 KIB, MIB = 2**10, 2**20
-T4 = Gpu(0, "T4", 75, 40, 4 * MIB, 64 * KIB)
-RTX_3090 = Gpu(0, "RTX 3090", 86, 82, 6 * MIB, 99 * KIB)
-B200 = Gpu(0, "B200", 100, 148, 126 * MIB, 227 * KIB)
-A100 = Gpu(0, "A100", 80, 108, 40 * MIB, 163 * KIB)
-L4 = Gpu(0, "L4", 89, 58, 48 * MIB, 99 * KIB)
-H100 = Gpu(0, "NVIDIA H100 80GB HBM3", 90, 132, 50 * MIB, 227 * KIB)
-RTX_5090 = Gpu(0, "RTX 5090", 120, 170, 96 * MIB, 99 * KIB)
+T4 = Gpu(0, "T4", 75, 40, 4 * MIB, 64 * KIB, 201)
+RTX_3090 = Gpu(0, "RTX 3090", 86, 82, 6 * MIB, 99 * KIB, 552)
+B200 = Gpu(0, "B200", 100, 148, 126 * MIB, 227 * KIB, 3900)
+A100 = Gpu(0, "A100", 80, 108, 40 * MIB, 163 * KIB, 1103)
+L4 = Gpu(0, "L4", 89, 58, 48 * MIB, 99 * KIB, 147)
+H100 = Gpu(0, "NVIDIA H100 80GB HBM3", 90, 132, 50 * MIB, 227 * KIB, 1693)
+H200 = Gpu(0, "NVIDIA H200", 90, 132, 60 * MIB, 227 * KIB, 2431)
+RTX_5090 = Gpu(0, "RTX 5090", 120, 170, 96 * MIB, 99 * KIB, 745)
 GPUS = [T4, A100, RTX_3090, L4, H100, B200, RTX_5090]
 
 

@@ -105,19 +105,28 @@ struct Barrier {
 
 // Copies the map's box at (row, k) to the same address in each block whose bit is set in
 // `blocks`, and counts its bytes on each one's `barrier`. What lies past an edge arrives as zeros.
+//
+// A box that `is_read_once` leaves the L2 first. Any other gets no policy at all: even
+// evict_normal slows down the loads of what many blocks read.
 __device__ inline void load_box(uint32_t to, const TensorMap& map, int row, int k, Barrier& barrier,
-                                uint16_t blocks) {
-  if (blocks & (blocks - 1)) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-        "l"(&map), "r"(k), "r"(row), "r"(shared_address(&barrier)), "h"(blocks)
-        : "memory");
+                                uint16_t blocks = 1, bool is_read_once = false) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#define LOAD_BOX(modifiers, operands)                                                         \
+  asm volatile(                                                                               \
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers \
+      " [%0], [%1, {%2, %3}], [%4]" operands ";" ::"r"(to),                                   \
+      "l"(&map), "r"(k), "r"(row), "r"(shared_address(&barrier)), "h"(blocks), "l"(policy)    \
+      : "memory")
+  const bool is_shared = blocks & (blocks - 1);
+  if (is_shared && is_read_once) {
+    LOAD_BOX(".multicast::cluster.L2::cache_hint", ", %5, %6");
+  } else if (is_shared) {
+    LOAD_BOX(".multicast::cluster", ", %5");
+  } else if (is_read_once) {
+    LOAD_BOX(".L2::cache_hint", ", %6");
   } else {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-        "l"(&map), "r"(k), "r"(row), "r"(shared_address(&barrier))
-        : "memory");
+    LOAD_BOX("", "");
   }
+#undef LOAD_BOX
 }

@@ -82,7 +82,7 @@ __device__ inline void produce(const Arguments& args, const Tiles& tiles, Shared
 #pragma unroll
           for (int i = 0; i < kRowsPerChannel; ++i) {
             const int row = tile.group * args.w_group_rows + i * gemm.n + tile.channel;
-            load_box(to + (TILE_M + i * kTileChannels) * kBoxK, args.w_map, row, k, full, 1);
+            load_box(to + (TILE_M + i * kTileChannels) * kBoxK, args.w_map, row, k, full);
           }
         }
         // What is not copied does no harm: past K the weights are zero, and other rows are not

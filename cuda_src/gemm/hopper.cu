@@ -4,6 +4,9 @@
 // scales and bias. The warpgroups multiply, and dequantise in registers. Without PINGPONG, a tile's
 // stores are spread over the first steps of the next.
 //
+// Constant weights are fetched while the kernels before this one still run. A whole ring of loads
+// would queue up ahead of theirs and slow them down, so only a window of stages is on its way.
+//
 // Needs rows of x and w that start on 16 bytes.
 #include "gemm/hopper_schedule.cuh"
 
@@ -23,6 +26,11 @@ struct Arguments {
   Schedule schedule;
 };
 
+// Larger tiles are not bound by memory, and their main loop is spared the test.
+__device__ inline bool is_paced(const Schedule& schedule) {
+  return TILE_M <= 64 && schedule.window;
+}
+
 // Streams one operand into the ring. Weights that are constant need not wait for the last kernel.
 template <bool kWeights>
 __device__ inline void produce(const Arguments& args, const Seat& seat, Shared& shared) {
@@ -41,7 +49,10 @@ __device__ inline void produce(const Arguments& args, const Seat& seat, Shared& 
       kWeights ? seat.blocks_sharing_w(schedule) : seat.blocks_sharing_x(schedule);
   const int first_k = seat.at_k * ring.steps * TILE_K;
   int2 corner = seat.corner(schedule, seat.first_patch);
-  Cursor cursor(ring, shared, (kWeights ? ring.x_rows : 0) + slice);
+  Cursor cursor(ring, shared, (kWeights ? ring.x_rows : 0) + slice), oldest = cursor;
+  const bool paces = kWeights && is_paced(schedule);
+  int on_their_way = 0;
+  const bool is_read_once = kWeights && schedule.reads_w_once;
   if (!kWeights || !args.gemm.constant_weights)
     wait_for_previous_kernel(args.gemm.constant_weights);
 
@@ -50,16 +61,23 @@ __device__ inline void produce(const Arguments& args, const Seat& seat, Shared& 
     const int row = (kWeights ? corner.y : corner.x) + slice_row;
 #pragma unroll 1
     for (int step = 0; step < ring.steps; ++step, cursor.advance(ring)) {
+      if (paces && on_their_way == schedule.window) {
+        oldest.stage->has_w.wait(oldest.parity);
+        oldest.advance(ring);
+      } else {
+        ++on_their_way;
+      }
       cursor.stage->empty.wait(cursor.parity ^ 1);
-      Barrier& full = cursor.stage->full;
+      Barrier& full = paces ? cursor.stage->has_w : cursor.stage->full;
       full.arrive_expecting(rows * TILE_K);
 #pragma unroll
       for (int layer = 0; layer < kLayers; ++layer) {
         const uint32_t to = cursor.address + layer * ring.layer_bytes();
         const int k = first_k + step * TILE_K + layer * kBoxK;
-        load_box(to, map, row, k, full, blocks);
+        load_box(to, map, row, k, full, blocks, is_read_once);
         if (has_two_boxes)
-          load_box(to + kTileChannels * kBoxK, map, row + args.gemm.n, k, full, blocks);
+          load_box(to + kTileChannels * kBoxK, map, row + args.gemm.n, k, full, blocks,
+                   is_read_once);
       }
     }
     patch += schedule.clusters;
@@ -143,6 +161,10 @@ __device__ inline void consume(const Arguments& args, const Seat& seat, Shared& 
   const int patches = schedule.patches_m * schedule.patches_n;
   Multiplier multiplier(schedule.ring, shared, warp, seat.first_peer, seat.peers);
   const auto strip_offset = [&](int strip) { return multiplier.strip_offset(strip); };
+  const auto multiply = [&](int step) {
+    if (is_paced(schedule)) multiplier.cursor.stage->has_w.wait(multiplier.cursor.parity);
+    multiplier.multiply(step);
+  };
 
   using Output = Strip<kColumns, SWAPPED>;
   Output outputs[kStrips];
@@ -161,14 +183,14 @@ __device__ inline void consume(const Arguments& args, const Seat& seat, Shared& 
     if (kDefersStores && stores_are_due) {
 #pragma unroll
       for (int chunk = 0; chunk < kStrips * Output::kChunks; ++chunk) {
-        if (step < steps) multiplier.multiply(step++);
+        if (step < steps) multiply(step++);
         const int strip = chunk / Output::kChunks;
         outputs[strip].store(chunk % Output::kChunks, gemm, output_corner + strip_offset(strip),
                              lane);
       }
     }
 #pragma unroll 1
-    for (; step < steps; ++step) multiplier.multiply(step);
+    for (; step < steps; ++step) multiply(step);
     if (!is_last) multiplier.pass_turn();
 
     shared.terms_stages[turn & 1].full.wait(turn >> 1 & 1);
@@ -200,7 +222,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     prefetch_tensor_map(args.w_map);
     prefetch_tensor_map(args.x_map);
   }
-  shared.init(warp, /*producers=*/2, seat.peers, /*terms_producers=*/kWarpSize);
+  const int producers = is_paced(args.schedule) ? 1 : 2;
+  shared.init(warp, producers, seat.peers, /*terms_producers=*/kWarpSize);
   __syncthreads();
   if (seat.peers > 1) meet_cluster();
 

@@ -16,6 +16,8 @@ struct Schedule {
   // No tile starts later. TMA is slow to fill in rows past an operand's end, so the last tiles
   // move back, and store some outputs a second time with the same bits.
   int last_token, last_channel;
+  int window;        // The most stages of w that may be on their way, or 0 for the whole ring.
+  int reads_w_once;  // All tiles that need a part of w run at the same time.
 };
 
 // A block's place in its cluster and in the list of patches.

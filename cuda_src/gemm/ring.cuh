@@ -46,6 +46,7 @@ struct Ring {
 // The barriers around a buffer that producers fill and consumers drain.
 struct Stage {
   Barrier full, empty;
+  Barrier has_w;  // Counts the weights in the place of `full`, for a producer that waits for them.
 };
 
 struct Shared {
@@ -56,13 +57,16 @@ struct Shared {
 
   // A warp can set up only one barrier at a time, and is quick about it only at constant addresses.
   __device__ void init(int warp, int producers, int peers, int terms_producers) {
-    if (warp >= 3 || !elect_one_lane()) return;
+    if (warp >= 4 || !elect_one_lane()) return;
     if (warp == 0) {
 #pragma unroll
       for (Stage& stage : stages) stage.full.init(producers);
     } else if (warp == 1) {
 #pragma unroll
       for (Stage& stage : stages) stage.empty.init(kWarpsPerTile * peers);
+    } else if (warp == 2) {
+#pragma unroll
+      for (Stage& stage : stages) stage.has_w.init(1);
     } else {
       for (Stage& stage : terms_stages) {
         stage.full.init(terms_producers);

@@ -50,6 +50,7 @@ class Gpu:
     sm_count: int
     l2_bytes: int
     shared_bytes: int  # The most that one block can have.
+    memory_bytes_per_cycle: float  # At the peak clocks of the memory and of the SMs.
     real_arch: int | None = None  # Set where LTTUNE_ARCH makes it pass for an older one.
 
     @contextmanager
@@ -106,6 +107,12 @@ def get_gpu(index: int) -> Gpu:
         has("MULTIPROCESSOR_COUNT"),
         has("L2_CACHE_SIZE"),
         has("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        # The bus moves data on both edges of its clock.
+        2
+        * has("GLOBAL_MEMORY_BUS_WIDTH")
+        / 8
+        * has("MEMORY_CLOCK_RATE")
+        / (has("CLOCK_RATE") or 1),
     )
     if gpu.arch < OLDEST_ARCH:
         raise SetupError(f"{gpu.name} is sm_{gpu.arch}; lttune needs sm_{OLDEST_ARCH} or later")

@@ -11,7 +11,7 @@ from lttune.cuda import functions
 from lttune.cuda.driver import Gpu
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
-from lttune.kernels import decode, ring
+from lttune.kernels import ring
 from lttune.kernels.binding import GEMM_OPERANDS, Bound, gemm_fields
 from lttune.kernels.family import KernelFamily, Params
 
@@ -42,6 +42,9 @@ _HINTS = 16
 # From this M on, a layer runs into the power limit. A plan without multicast can then lose a
 # tenth, though it leads in a short race.
 _MULTICAST_M = 1024
+# Up to this M, constant weights are fetched through a window. It holds what memory delivers in so
+# many cycles, and at least what keeps one SM busy. More only lengthens the queues.
+_MOST_PACED_M, _WINDOW_CYCLES, _LEAST_WINDOW_BYTES = 64, 3500, 64 * 1024
 _LATE = ("x_map.opaque", "w_map.opaque", *GEMM_OPERANDS)
 
 
@@ -83,6 +86,14 @@ def _lay_out(call: Call, p: Params) -> _Layout:
         stages=stages,
         shared_bytes=max(stages * stage_bytes + overread_bytes, inbox_bytes),
     )
+
+
+def _window(gpu: Gpu, call: Call, p: Params, layout: _Layout) -> int:
+    """In stages, or 0 for none."""
+    share_bytes = _WINDOW_CYCLES * gpu.memory_bytes_per_cycle / gpu.sm_count
+    stages = max(2, round(max(share_bytes, _LEAST_WINDOW_BYTES) / (p["tile_n"] * p["tile_k"])))
+    is_paced = call.constant_weights and call.m <= _MOST_PACED_M and stages < layout.stages
+    return stages if is_paced else 0
 
 
 def _estimate_cycles(gpu: Gpu, call: Call, p: Params) -> float:
@@ -146,8 +157,6 @@ class Hopper(KernelFamily):
             or (p["pingpong"] and single_wave)
             or (p["band"] != _BANDS[0] and (single_wave or tiles_m <= _BANDS[0]))
             or (m >= _MULTICAST_M and layout.cluster == 1)
-            # It leads from one launch of its own to the next, but not with glue between them.
-            or (call.constant_weights and m <= decode.MOST_TOKENS)
         )
 
     def hints(self, gpu: Gpu, call: Call) -> list[Params]:
@@ -174,6 +183,7 @@ class Hopper(KernelFamily):
         if p["split_k"] == 1:
             clusters = min(clusters, resident or gpu.sm_count)
         tile_channels = p["tile_n"] // call.rows_per_channel
+        shares_w_at_once = layout.blocks <= gpu.sm_count or call.m <= p["band"] * p["tile_m"]
         schedule = {
             "log_cluster_m": p["cluster_m"].bit_length() - 1,
             "log_cluster_n": p["cluster_n"].bit_length() - 1,
@@ -185,6 +195,8 @@ class Hopper(KernelFamily):
             "steps": layout.steps,
             "stages": layout.stages,
             "x_rows": layout.x_rows,
+            "window": _window(gpu, call, p, layout),
+            "reads_w_once": call.constant_weights and shares_w_at_once,
             "last_token": max(0, call.m - p["tile_m"]),
             # Outputs are stored eight channels at a time.
             "last_channel": max(0, call.channels + -call.channels % 8 - tile_channels),

@@ -3,22 +3,43 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from lttune.cache.entry import Settings
-from lttune.core.call import Operands, addresses
+from lttune.core.call import FULL_ALIGNMENT, Operands, addresses
 from lttune.core.dtypes import ITEM_BYTES
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem
+from lttune.core.scheme import WIDE_ROTATION, Scheme, padded_length
 from lttune.cuda.checking import reference
 from lttune.cuda.checking.reference import Product, Reference
 from lttune.cuda.checking.workbench import Workbench, output_bytes
 from lttune.cuda.machine import machine_of
 from lttune.errors import CudaError
+from lttune.kernels import quantize
 from lttune.ops.operation import Operation
 
 OUTPUT, ACTIVATIONS, WEIGHTS, SCRATCH = "the output", "the activations", "the weights", "scratch"
+
+# Enough to take a place on nearly every SM. More would only add their time to the GEMM's.
+_MOST_QUANTIZED_ROWS = 128
+
+
+def _quantizing(bench: Workbench, problem: Problem) -> Callable[[], None]:
+    """The kernel that a layer runs before its GEMM, on rows that nothing reads.
+
+    With constant weights the two overlap, and other plans win than from one GEMM to the next.
+    """
+    m, k = min(problem.m, _MOST_QUANTIZED_ROWS), problem.k
+    stride, scheme = padded_length(k), Scheme(rotation=WIDE_ROTATION)
+    call = quantize.QuantizeCall(m, k, "float16", k, FULL_ALIGNMENT, stride, scheme, (), True)
+    at = (
+        bench.random_values("floats to quantise", 2 * m * k, "float16"),
+        bench.buffer("quantised values", m * stride),
+        bench.buffer("their scales", 4 * m),
+    )
+    return partial(quantize.bind(bench.gpu, call, ("x", "values", "scales")), bench.stream.ptr, at)
 
 
 class GemmRig(ABC):
@@ -47,6 +68,7 @@ class GemmRig(ABC):
         )
         self._at = addresses(x=x, w=w, out=out, **bench.random_terms(self._call))
         self._scratch_bytes = scratch_bytes
+        self._quantize = _quantizing(bench, problem) if self._call.constant_weights else None
 
     @abstractmethod
     def _checking_bytes(self) -> dict[str, int]:
@@ -63,6 +85,8 @@ class GemmRig(ABC):
             raise CudaError(f"{plan} does not fit {self._problem}")
 
         def launch(turn: int) -> None:
+            if self._quantize:
+                self._quantize()
             w = at.w + turn % self._copies * self._copy_bytes
             bound.launch(stream, Operands(at.x, w, *at[2:]), self._scratch)
 
