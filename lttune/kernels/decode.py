@@ -15,7 +15,9 @@ from lttune.kernels.family import KernelFamily, Params
 # tile_m, tile_n, warps and depth.
 _TILES = ((8, 16, 8, 4), (8, 16, 4, 4), (8, 16, 4, 2), (16, 16, 8, 4), (16, 16, 8, 2))
 # Above this M, every block reading all of x costs more than it saves.
-MOST_TOKENS = 8
+_MOST_TOKENS = 8
+# Larger weights, if they are constant, go faster through the Hopper kernel's ring.
+_MOST_CONSTANT_BYTES = 5 * 2**20
 
 
 class Decode(KernelFamily):
@@ -23,7 +25,8 @@ class Decode(KernelFamily):
     axes = (Axis(("tile_m", "tile_n", "warps", "depth"), _TILES),)
 
     def rank(self, call: Call) -> int:
-        return 0 if call.m <= MOST_TOKENS else 2
+        suits_a_ring = call.constant_weights and call.k * call.n > _MOST_CONSTANT_BYTES
+        return 0 if call.m <= _MOST_TOKENS and not suits_a_ring else 2
 
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
         if call.dtype == FP8:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import NamedTuple
 
 from lttune.core.call import Call, Operands
 from lttune.core.dtypes import FP8
@@ -14,6 +13,7 @@ from lttune.cuda.nvrtc import Build
 from lttune.kernels import ring
 from lttune.kernels.binding import GEMM_OPERANDS, Bound, gemm_fields
 from lttune.kernels.family import KernelFamily, Params
+from lttune.kernels.hopper_layout import MULTICAST_M, Layout, cycles, lay_out, ring_bytes
 
 # tile_m, tile_n, tile_k, groups, swapped and pingpong. Widths come in small steps, because what
 # wins between the two limits is a count of tiles just under a multiple of the count of SMs.
@@ -39,82 +39,18 @@ _PIPELINE_KIB = (221, 106, 68)
 # Tiles in a band of the raster order: along M or, if negative, along N.
 _BANDS = (4, 16, 8, -8, -32)
 _HINTS = 16
-# From this M on, a layer runs into the power limit. A plan without multicast can then lose a
-# tenth, though it leads in a short race.
-_MULTICAST_M = 1024
 # Up to this M, constant weights are fetched through a window. It holds what memory delivers in so
 # many cycles, and at least what keeps one SM busy. More only lengthens the queues.
 _MOST_PACED_M, _WINDOW_CYCLES, _LEAST_WINDOW_BYTES = 64, 3500, 64 * 1024
 _LATE = ("x_map.opaque", "w_map.opaque", *GEMM_OPERANDS)
 
 
-class _Layout(NamedTuple):
-    """How a plan divides a call."""
-
-    patches_m: int
-    patches_n: int
-    cluster: int
-    steps: int
-    x_rows: int
-    stages: int
-    shared_bytes: int
-
-    @property
-    def blocks(self) -> int:
-        return self.patches_m * self.patches_n * self.cluster
-
-
-def _ring_bytes(call: Call, p: Params) -> int:
-    return min(1024 * p["pipeline_kib"], ring.free_bytes(call, p))
-
-
-def _lay_out(call: Call, p: Params) -> _Layout:
-    tile_m, tile_n, split_k = p["tile_m"], p["tile_n"], p["split_k"]
-    # TMA's swizzle repeats every 8 rows, and each block of a cluster loads an equal slice.
-    slice_rows = 8 * p["cluster_n"]
-    x_rows = min(tile_m, math.ceil(call.m / slice_rows) * slice_rows)
-    stage_bytes = (x_rows + tile_n) * p["tile_k"]
-    overread_bytes = max(0, tile_m - x_rows - tile_n) * ring.BOX_K
-    stages = min(ring.MAX_STAGES, (_ring_bytes(call, p) - overread_bytes) // stage_bytes)
-    inbox_bytes = 4 * tile_m * tile_n if split_k > 1 else 0
-    return _Layout(
-        patches_m=math.ceil(call.m / (tile_m * p["cluster_m"])),
-        patches_n=math.ceil(call.n / (tile_n * p["cluster_n"])),
-        cluster=p["cluster_m"] * p["cluster_n"] * split_k,
-        steps=math.ceil(call.k / (p["tile_k"] * split_k)),
-        x_rows=x_rows,
-        stages=stages,
-        shared_bytes=max(stages * stage_bytes + overread_bytes, inbox_bytes),
-    )
-
-
-def _window(gpu: Gpu, call: Call, p: Params, layout: _Layout) -> int:
+def _window(gpu: Gpu, call: Call, p: Params, layout: Layout) -> int:
     """In stages, or 0 for none."""
     share_bytes = _WINDOW_CYCLES * gpu.memory_bytes_per_cycle / gpu.sm_count
     stages = max(2, round(max(share_bytes, _LEAST_WINDOW_BYTES) / (p["tile_n"] * p["tile_k"])))
     is_paced = call.constant_weights and call.m <= _MOST_PACED_M and stages < layout.stages
     return stages if is_paced else 0
-
-
-def _estimate_cycles(gpu: Gpu, call: Call, p: Params) -> float:
-    """A rough time on one SM, good only for ranking. The rates are for one cycle of an H100."""
-    multiplies, l2_bytes, memory_bytes, outputs = 4096, 80, 1650, 18
-    shortest_step, split_cycles = 230, 1600
-    layout, area = _lay_out(call, p), p["tile_m"] * p["tile_n"]
-    # Narrow MMAs fall short of the full rate, sooner if only one warpgroup issues them at a time.
-    columns = p["tile_m" if p["swapped"] else "tile_n"]
-    paid_columns = max(columns, 128 if p["pingpong"] else (columns + 64) / 2)
-    mma = area * p["tile_k"] / multiplies * paid_columns / columns
-    if call.dtype == FP8 and p["groups"] == 1:
-        mma *= 1.8  # The tensor cores wait while it adds up its partial sums.
-    loads = (layout.x_rows + p["tile_n"] / p["cluster_m"]) * p["tile_k"] / l2_bytes
-    step = max(mma, loads, shortest_step) + 0.035 * min(mma, loads)
-    tile = layout.steps * step + (0 if p["pingpong"] else area / outputs)
-    work, memory = math.ceil(layout.blocks / gpu.sm_count) * tile, call.n * call.k / memory_bytes
-    reduction = split_cycles + area / 8 if p["split_k"] > 1 else 0
-    # Over several waves and rows of tiles, a lone warpgroup falls further behind two.
-    is_lone = p["groups"] == 1 and call.m > 128 and layout.blocks > gpu.sm_count
-    return (max(work, memory) + 0.22 * min(work, memory) + reduction) * (1.15 if is_lone else 1)
 
 
 class Hopper(KernelFamily):
@@ -130,7 +66,7 @@ class Hopper(KernelFamily):
         return 1
 
     def estimate(self, gpu: Gpu, call: Call, params: Params) -> float:
-        return _estimate_cycles(gpu, call, params)
+        return cycles(gpu, call, params)
 
     def fits(self, gpu: Gpu, call: Call, params: Params) -> bool:
         p = params
@@ -143,12 +79,12 @@ class Hopper(KernelFamily):
             return False
         if p["tile_m"] % (8 * p["cluster_n"]) or p["tile_n"] % (8 * p["cluster_m"]):
             return False
-        layout = _lay_out(call, p)
-        return layout.stages >= 3 and layout.shared_bytes <= _ring_bytes(call, p)
+        layout = lay_out(call, p)
+        return layout.stages >= 3 and layout.shared_bytes <= ring_bytes(call, p)
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
         p, m = params, call.m
-        layout, tiles_m = _lay_out(call, p), math.ceil(m / p["tile_m"])
+        layout, tiles_m = lay_out(call, p), math.ceil(m / p["tile_m"])
         single_wave = layout.blocks <= gpu.sm_count
         return not (
             p["tile_m"] >= max(2 * m, 17 if p["swapped"] else 65)
@@ -156,12 +92,13 @@ class Hopper(KernelFamily):
             or (p["split_k"] > 1 and layout.blocks > 2 * gpu.sm_count)
             or (p["pingpong"] and single_wave)
             or (p["band"] != _BANDS[0] and (single_wave or tiles_m <= _BANDS[0]))
-            or (m >= _MULTICAST_M and layout.cluster == 1)
+            or (m >= MULTICAST_M and layout.cluster == 1)
         )
 
     def hints(self, gpu: Gpu, call: Call) -> list[Params]:
-        cluster_m = 2 if call.m >= _MULTICAST_M else 1
-        clusters = (cluster_m, 1, 1), (1, 1, 2), (1, 1, 4)
+        clusters = [(1, 1, 1), (1, 1, 2), (1, 1, 4)]
+        if call.m >= MULTICAST_M or call.constant_weights:
+            clusters.insert(0, (2, 1, 1))
         options = (
             self.params(*tile, *cluster, _PIPELINE_KIB[0], _BANDS[0])
             for tile, cluster in itertools.product(_TILES, clusters)
@@ -170,7 +107,7 @@ class Hopper(KernelFamily):
         return sorted(useful, key=lambda params: self.estimate(gpu, call, params))[:_HINTS]
 
     def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:
-        p, layout = params, _lay_out(call, params)
+        p, layout = params, lay_out(call, params)
         trades_registers = p["groups"] == 2 and ring.sum_registers(call, p) > 48
         threads = 128 * p["groups"] + (128 if trades_registers else 96)
         block = build, threads, layout.shared_bytes, layout.cluster

@@ -38,7 +38,7 @@ DATASHEETS = {
     "NVIDIA L40S": Rates(864, 733),
 }
 # What a large copy and the fastest large GEMMs really reach.
-REACHED = {"NVIDIA H100 80GB HBM3": Rates(3000, 1600)}
+REACHED = {"NVIDIA H100 80GB HBM3": Rates(3000, 1600), "NVIDIA H200": Rates(4300, 1600)}
 
 
 def floor_ms(problem: Problem, origin: Origin) -> float:

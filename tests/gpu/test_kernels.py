@@ -81,6 +81,22 @@ def test_bit_exact_with_guards_intact(gpu, tile, many_tiles, draws, caplog):
     assert not caplog.records, "a miss would mean that another plan was tested"
 
 
+@pytest.mark.parametrize(
+    "tile", [t for t in TILES if t.kernel == "hopper" and t.settings["tile_m"] <= 64], ids=tile_id
+)
+def test_a_small_window_of_constant_weights_goes_round_the_ring(gpu, tile, caplog):
+    if gpu.arch != 90:
+        pytest.skip(f"does not run on sm_{gpu.arch}")
+    caplog.set_level(logging.INFO, "lttune")
+    rng, swapped = random.Random(tile.params_text), tile.settings["swapped"]
+    for many_tiles, gate in (False, ""), (False, "" if swapped else "silu"), (True, ""):
+        case, plan = draw(rng, gpu, tile, "bfloat16", many_tiles, gate)
+        k = 512 if many_tiles else 16 * rng.randint(500, 1100)
+        case = replace(case, m=min(case.m, 64), k=k, constant_weights=True)
+        case.check(forcing(plan.changed({"pipeline_kib": 221}), case.m, case.k, case.n))
+    assert not caplog.records, "a miss would mean that another plan was tested"
+
+
 def tiles_that_take(call):
     return [tile for tile in TILES if fused.fits(H100, call, tile)]
 

@@ -1,6 +1,7 @@
 """Our kernels are the last resort, so the rule that picks one must serve every call."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +10,7 @@ from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.core.plan import KernelPlan
 from lttune.core.problem import MAX_K, MAX_SIZE, Problem
 from lttune.kernels import fused
-from tests.dry_gpu import A100, GPUS, H100, DryGpu
+from tests.dry_gpu import A100, GPUS, H100, H200, DryGpu
 
 on_every_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 
@@ -29,7 +30,7 @@ def random_calls(count):
             alignment = rng.choice([1, 4, 16, 256])
         out_dtype = rng.choice([*DEQUANT_DTYPES, "int32"])
         call = Call(m, k, n, *strides, n + rng.randrange(2), "int8", out_dtype)
-        yield call._replace(x_alignment_bytes=alignment)
+        yield call._replace(x_alignment_bytes=alignment, constant_weights=m % 2 == 0)
 
 
 def launched(dry, call, plan):
@@ -94,3 +95,53 @@ def test_a_plan_of_another_release_does_not_fit():
 def test_many_waves_get_two_warpgroups_by_default(shape):
     call = Call.dense(Problem(*shape, "gemm_dequant", "int8", "bfloat16"))
     assert fused.hints(H100, call)[0].settings["groups"] == 2
+
+
+def layer_call(m, k, n, variant="constant_weights"):
+    return Call.dense(Problem(m, k, n, "gemm_dequant", "int8", "bfloat16", variant))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "m", "variant", "window", "reads_w_once"),
+    [
+        (H100, 16, "constant_weights", 4, 1),
+        (H200, 64, "constant_weights", 4, 1),
+        (replace(H200, sm_count=78), 16, "constant_weights", 7, 1),
+        (H100, 65, "constant_weights", 0, 1),
+        (H100, 257, "constant_weights", 0, 0),
+        (H100, 16, "", 0, 0),
+    ],
+)
+def test_how_the_weights_are_fetched(gpu, m, variant, window, reads_w_once, monkeypatch):
+    hopper = fused.FAMILIES["hopper"]
+    plan = KernelPlan.of("hopper", **hopper.params(64, 64, 256, 1, 0, 0, 1, 1, 1, 221, 4))
+    fields = launched(DryGpu(monkeypatch, gpu), layer_call(m, 4096, 4096, variant), plan).fields
+    assert (fields["schedule.window"], fields["schedule.reads_w_once"]) == (window, reads_w_once)
+
+
+def test_a_window_is_shorter_than_its_ring(monkeypatch):
+    """Or the producer would wait for a stage that it has already filled again."""
+    dry, rng, hopper = DryGpu(monkeypatch), random.Random(0), fused.FAMILIES["hopper"]
+    windows = set()
+    for _ in range(500):
+        values = (value for axis in hopper.axes for value in rng.choice(axis.values))
+        plan = KernelPlan.of("hopper", **hopper.params(*values))
+        if fused.fits(H100, call := layer_call(rng.randint(1, 64), 4096, 4096), plan):
+            fields = launched(dry, call, plan).fields
+            assert fields["schedule.window"] < fields["schedule.ring.stages"]
+            windows.add(fields["schedule.window"])
+    assert {0, 2, 4, 8} <= windows
+
+
+@pytest.mark.parametrize("sm_count", [78, 114, 132])
+@pytest.mark.parametrize("layer", [(4096, 6144), (2560, 6144), (4096, 2560), (8192, 1280)])
+def test_a_narrow_layers_default_leaves_sms_for_the_next_kernels(sm_count, layer, monkeypatch):
+    dry, call = DryGpu(monkeypatch, replace(H100, sm_count=sm_count)), layer_call(1, *layer)
+    launch = launched(dry, call, fused.hints(dry.gpu, call)[0])
+    assert launch.name == "hopper"
+    assert 0.4 * sm_count < launch.blocks < 0.86 * sm_count
+
+
+@pytest.mark.parametrize(("gpu", "layer"), [(H100, (768, 768)), (A100, (4096, 4096))])
+def test_constant_weights_stay_on_decode_where_no_ring_is_faster(gpu, layer):
+    assert fused.hints(gpu, layer_call(1, *layer))[0].kernel == "decode"

@@ -8,6 +8,7 @@ from lttune.core.plan import Fit, KernelPlan, LtPlan, Plan
 from lttune.core.problem import Problem, Shape
 from lttune.core.scheme import padded_length
 from lttune.core.space import Space
+from lttune.core.variant import Variant
 from lttune.cuda import compiling
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.driver import FIRST_ARCH_WITH_FUSED_KERNELS, Gpu
@@ -22,6 +23,10 @@ from lttune.ops.dense.int8_gemm import Int8Gemm
 from lttune.ops.dense.rig import Int8Rig
 from lttune.ops.operation import Goal
 
+# With constant weights, a GEMM overlaps its neighbours. It is timed among copies of itself, and a
+# smaller lead than this is lost among a model's other layers.
+_AMONG_LAYERS = Goal(min_gain=0.03)
+
 
 class GemmDequant(Int8Gemm):
     name = "gemm_dequant"
@@ -34,7 +39,10 @@ class GemmDequant(Int8Gemm):
         return Problem(shape.m, shape.k, shape.n, self.name, shape.dtype, out_dtype, variant)
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
-        return dict.fromkeys(problems, (Goal(),))
+        return {
+            p: (_AMONG_LAYERS if Variant.of(p.variant).constant_weights else Goal(),)
+            for p in problems
+        }
 
     def tuned_call(self, problem: Problem) -> Call:
         """Its rows are padded, as a layer's are."""
