@@ -43,9 +43,13 @@ def model_shapes(model="llama-3.1-8b", ms=REFERENCE_MS):
 
 
 def floor_us(size_bytes, operations):
-    """An H100's yardstick, for 8-bit operations."""
-    rates = REACHED["NVIDIA H100 80GB HBM3"]
+    """A yardstick for 8-bit operations: this GPU's, or else an H100's."""
+    rates = REACHED.get(driver.current_gpu().name, REACHED["NVIDIA H100 80GB HBM3"])
     return max(size_bytes / rates.bandwidth_gb_s / 1e3, operations / rates.int8_tops / 1e6)
+
+
+def gemm_floor_us(m, k, n):
+    return floor_us(m * k + k * n + 2 * m * n, 2 * m * k * n)
 
 
 def machine():
@@ -81,11 +85,6 @@ class Operands:
         self.y = cupy.empty((m, n), ml_dtypes.bfloat16)
         self.workspace = cupy.empty(WORKSPACE_BYTES, cupy.uint8)
         self.matmul = Matmul(driver.current_gpu(), Call.dense(Problem(m, k, n)))
-
-    @property
-    def floor_us(self):
-        m, k, n = self.m, self.k, self.n
-        return floor_us(m * k + k * n + 2 * m * n, 2 * m * k * n)
 
     def check_agreement(self, sides):
         """CUTLASS applies the scales in the other order, so it may be one bfloat16 step away."""

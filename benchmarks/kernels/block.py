@@ -1,11 +1,13 @@
-"""A Llama-3.1-8B block without attention, against CUTLASS with Triton glue. Needs nvcc and PyTorch.
+"""A model's block without attention, against CUTLASS with Triton glue. Needs nvcc and PyTorch.
 
-python -m benchmarks.kernels.block
+python -m benchmarks.kernels.block [MODEL]
 
-The peer's glue is joined: each norm, and the gate, is one kernel with its quantisation. `apart` is
-lttune's GEMMs with that glue. The queries stand in for attention's output.
+Ours is rotated. The peer's glue is joined: each norm, and the gate, is one kernel with its
+quantisation. `apart` is lttune's GEMMs with that glue. The queries stand in for attention's output.
+`one_gemm` reads as many weights without a seam, which no kernel for a chain of layers could beat.
 """
 
+import sys
 from functools import partial
 
 import torch
@@ -16,11 +18,11 @@ import lttune
 from benchmarks import harness
 from benchmarks.peers import native, vllm_peers
 from benchmarks.torch_graphs import race_graphs
+from lttune.core.scheme import WIDE_ROTATION
 from lttune.workloads.models import model_layers
 
 MS, BLOCKS, EPS = (1, 16, 128, 2048), 4, 1e-5
-LAYERS = model_layers("llama-3.1-8b")
-HIDDEN = LAYERS[0][0]
+MODEL = "llama-3.1-8b"
 
 
 @triton.jit
@@ -78,12 +80,12 @@ def peer_block(gemm, layers, norm, x, residual):
         return out
 
     *normed, residual = glue("norm", x, residual, norm)
-    attended = linear(1, *glue("plain", linear(0, *normed)[:, :HIDDEN]))
+    attended = linear(1, *glue("plain", linear(0, *normed)[:, : layers[1][0].shape[1]]))
     *normed, residual = glue("norm", attended, residual, norm)
     return linear(3, *glue("gate", linear(2, *normed))), residual
 
 
-def own_block(gemm, layers, norm, x, residual, rotate=False):
+def own_block(gemm, rotate, layers, norm, x, residual):
     def linear(index, values, scales, **options):
         return gemm(values, *layers[index], x_scale=scales, **options)
 
@@ -91,50 +93,92 @@ def own_block(gemm, layers, norm, x, residual, rotate=False):
     quantize = partial(lttune.quantize, **options)
     norm_quantize = partial(lttune.norm_quantize, norm_weight=norm, eps=EPS, **options)
     *normed, residual = norm_quantize(x, residual=residual)
-    attended = linear(1, *quantize(linear(0, *normed)[:, :HIDDEN]))
+    attended = linear(1, *quantize(linear(0, *normed)[:, : layers[1][0].shape[1]]))
     *normed, residual = norm_quantize(attended, residual=residual)
     return linear(3, *quantize(linear(2, *normed, gate="silu"))), residual
 
 
-def chained(block, x):
+def chained(block, weights, x):
+    """`weights` has each block's layers and its norm's weight."""
     residual = x
-    for _ in range(BLOCKS):
-        x, residual = block(x, residual)
+    for layers, norm in weights:
+        x, residual = block(layers, norm, x, residual)
+    return x
 
 
 def floats(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def tuned_block(ms):
-    """lttune's GEMM, and the layers and the norm's weight."""
-    cache = lttune.tune(harness.model_shapes(ms=ms), op="gemm_dequant", constant_weights=True)
-    layers = [lttune.quantize(floats(n, k) / k**0.5) for k, n in LAYERS]
-    gemm = partial(lttune.gemm_dequant, constant_weights=True, cache=cache)
-    return gemm, layers, 1 + floats(HIDDEN) / 10
+def random_weights(sizes, rotate):
+    """The same floats on every call. No block shares any, so none are left in the L2."""
+    torch.manual_seed(0)
+    return [
+        (
+            [lttune.quantize(floats(n, k) / k**0.5, rotate=rotate) for k, n in sizes],
+            1 + floats(sizes[0][0]) / 10,
+        )
+        for _ in range(BLOCKS)
+    ]
 
 
-def main():
+def tuned_gemm(shapes):
+    cache = lttune.tune(shapes, op="gemm_dequant", constant_weights=True)
+    return partial(lttune.gemm_dequant, constant_weights=True, cache=cache)
+
+
+def one_gemm(gemm, weights, x):
+    for w, w_scale in weights:
+        gemm(x, w, w_scale)
+
+
+def print_timeline(run):
+    """Of the third block. A kernel starts, and waits, long before the one ahead of it ends."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        graph.replay()
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()
+    spans = [(e.end_ns(), e.start_ns(), e.name()) for e in events if e.device_type().name == "CUDA"]
+    (before, *_), *block = sorted(spans)[-17:-8]
+    for end, start, name in block:
+        print(f"{name:10} from {(start - before) / 1e3:6.1f} to {(end - before) / 1e3:6.1f} us")
+
+
+def main(model=MODEL):
     print(harness.machine())
-    ours, *given = tuned_block(MS)
+    sizes = model_layers(model)
+    hidden = sizes[0][0]
+    all_rows = sum(k * n for k, n in sizes) // hidden
+    whole_shapes = [(m, hidden, all_rows) for m in MS[:2]]
+    ours = tuned_gemm(harness.model_shapes(model, MS) + whole_shapes)
+    plain, rotated = (random_weights(sizes, rotate) for rotate in (False, WIDE_ROTATION))
+    whole = [lttune.quantize(floats(all_rows, hidden)) for _ in range(BLOCKS)]
     gemms = {
         "apart": ours,
         "cutlass": partial(cutlass, False),
         "cutlass_dependent": partial(cutlass, True),
     }
     gemms |= {"vllm": vllm_peers.scaled_mm} if vllm_peers.IS_INSTALLED else {}
-    blocks = {"lttune": partial(own_block, ours, *given)}
-    blocks |= {name: partial(peer_block, gemm, *given) for name, gemm in gemms.items()}
+    blocks = {"lttune": (partial(own_block, ours, WIDE_ROTATION), rotated)}
+    blocks |= {name: (partial(peer_block, gemm), plain) for name, gemm in gemms.items()}
     results = {}
     for m in MS:
-        x = floats(m, HIDDEN)
-        harness.check_close({name: block(x, x)[0] for name, block in blocks.items()}, 0.1)
-        times = race_graphs({name: partial(chained, block, x) for name, block in blocks.items()})
-        results[m] = {name: us / BLOCKS for name, us in times.items()}
-        harness.print_row((m, HIDDEN, HIDDEN), results[m], with_header=m == MS[0])
+        x = floats(m, hidden)
+        firsts = {name: chained(block, weights[:1], x) for name, (block, weights) in blocks.items()}
+        harness.check_close(firsts, 0.1)
+        sides = {name: partial(chained, *given, x) for name, given in blocks.items()}
+        if m in MS[:2]:
+            sides["one_gemm"] = partial(one_gemm, ours, whole, lttune.quantize(x)[0])
+        results[m] = {name: us / BLOCKS for name, us in race_graphs(sides).items()}
+        results[m]["floor"] = sum(harness.gemm_floor_us(m, k, n) for k, n in sizes)
+        harness.print_row((m, hidden, hidden), results[m], with_header=True)
     for peer in gemms:
         harness.print_speedup(results, "lttune", peer)
+    print_timeline(partial(chained, *blocks["lttune"], floats(MS[1], hidden)))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

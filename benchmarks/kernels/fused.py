@@ -61,7 +61,7 @@ def race_shape(shape, caches, all_peers):
     o.check_agreement(sides)
     if all_peers:
         sides["bare_cublaslt"] = partial(lttune.gemm, o.x, out=o.sums, cache=caches["gemm"])
-    return harness.race(sides, o.weights) | {"floor": o.floor_us}
+    return harness.race(sides, o.weights) | {"floor": harness.gemm_floor_us(*shape)}
 
 
 def run_set(name, all_peers):

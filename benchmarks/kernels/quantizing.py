@@ -13,11 +13,22 @@ import torch
 
 import lttune
 from benchmarks import harness
-from benchmarks.kernels.block import BLOCKS, EPS, LAYERS, chained, floats, own_block, tuned_block
+from benchmarks.kernels.block import (
+    BLOCKS,
+    EPS,
+    MODEL,
+    chained,
+    floats,
+    own_block,
+    random_weights,
+    tuned_gemm,
+)
 from benchmarks.torch_graphs import race_graphs
 from lttune.core.scheme import WIDE_ROTATION
+from lttune.workloads.models import model_layers
 
 PROMPT, LAPS, MS = 2048, 4, (1, 4, 16, 32, 64, 128, 512, 2048)
+LAYERS = model_layers(MODEL)
 ROTATIONS = {"unrotated": False, "rotated": WIDE_ROTATION}
 
 
@@ -51,12 +62,12 @@ def against_the_floor():
 
 
 def in_a_block():
-    given = tuned_block(MS)
-    blocks = {name: partial(own_block, *given, rotate=rotate) for name, rotate in ROTATIONS.items()}
+    gemm, weights = tuned_gemm(harness.model_shapes(ms=MS)), random_weights(LAYERS, False)
+    blocks = {name: partial(own_block, gemm, rotate) for name, rotate in ROTATIONS.items()}
     for m in MS:
         x = floats(m, LAYERS[0][0])
         times = race_graphs(
-            {name: partial(chained, block, x) for name, block in blocks.items()}, 45
+            {name: partial(chained, block, weights, x) for name, block in blocks.items()}, 45
         )
         each = ", ".join(f"{name} {us / BLOCKS:.1f} us" for name, us in times.items())
         print(f"M = {m}: {each}, {times['rotated'] / times['unrotated']:.3f} times", flush=True)
