@@ -55,8 +55,8 @@ def _workload(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--model",
         metavar="MODEL",
-        help="A Hugging Face config.json, a model's folder, its name on the hub (owner/model), "
-        f"or one of {', '.join(preset_names())}.",
+        help="A transformers or diffusers model: its config.json, its folder or its pipeline's, "
+        f"or its name on the hub (owner/model). Or one of {', '.join(preset_names())}.",
     )
     @click.option(
         "--tp", type=click.IntRange(1), metavar="N", help="The model's tensor parallelism."

@@ -1,8 +1,8 @@
 """The linear layers of a model, on one of several GPUs.
 
 A `Source` finds the model's files. One of three readers lists its layers, as a `Model`: the table
-of families, transformers, or the safetensors headers. Then each gets the format that the
-checkpoint gives it, and all are filtered, split and fused alike.
+of families, its own library (transformers or diffusers), or the safetensors headers. Then each gets
+the format that the checkpoint gives it, and all are filtered, split and fused alike.
 """
 
 import warnings
@@ -17,7 +17,13 @@ from lttune.core.problem import checked_size
 from lttune.errors import ArgumentError, CacheWarning, FileError, SetupError
 from lttune.workloads.models import names
 from lttune.workloads.models.building import BuildError, built_model
-from lttune.workloads.models.config import MissingFieldError, Mixture, mixture_of
+from lttune.workloads.models.config import (
+    MissingFieldError,
+    Mixture,
+    is_diffusers,
+    library_of,
+    mixture_of,
+)
 from lttune.workloads.models.families import is_covered, is_family
 from lttune.workloads.models.family_layers import family_model
 from lttune.workloads.models.formats import Format
@@ -49,10 +55,23 @@ def model_gemms(
 ) -> Gemms:
     """What one of `tp` GPUs multiplies.
 
-    `name` is a preset, a Hugging Face config.json, a model's folder or its name on the hub.
-    `dtype` takes the place of the checkpoint's.
+    `name` is a preset, a Hugging Face config.json, the folder of a model or of a pipeline, or its
+    name on the hub. `dtype` takes the place of the checkpoint's.
     """
-    source = locate(name)
+    first, *others = (_gemms(name, source, tp, lm_head, separate, dtype) for source in locate(name))
+    layers = [layer for gemms in (first, *others) for layer in gemms.layers]
+    return first._replace(layers=list(dict.fromkeys(layers)))
+
+
+def _gemms(
+    name: str, source: Source, tp: int, lm_head: bool, separate: bool, dtype: str | None
+) -> Gemms:
+    # Only lttune.torch runs diffusers' models, and it takes each of their layers whole and alone.
+    is_plain = is_diffusers(source.fields)
+    if is_plain and tp != 1:
+        raise ArgumentError(
+            f"{name} cannot be split by --tp, as lttune.torch converts no sharded layers"
+        )
     try:
         quantization = Quantization(source)
         # Before the layers are read, which is slow, and fails for some packed weights.
@@ -64,11 +83,11 @@ def model_gemms(
     if tp != 1:
         _check_split(name, model, tp)
     wanted = _runnable(name, _wanted(name, model, quantization, lm_head), dtype)
-    joined = names.joined((layer.share(tp) for layer in wanted), separate=separate)
+    joined = names.joined((layer.share(tp) for layer in wanted), separate=separate or is_plain)
     layers = list({(names.kind(x.name), x.k, x.n, x.format): x for x in joined}.values())
     for layer in layers:
         _check_sizes(layer, source)
-    routed = [layer for layer in layers if names.is_routed(layer.name)]
+    routed = [layer for layer in layers if names.is_routed(layer.name) and not is_plain]
     return Gemms(layers, routed, mixture_of(source.fields))
 
 
@@ -77,7 +96,8 @@ def _read(source: Source, lm_head: bool) -> Model:
     fields, towers = source.fields, _towers(source.fields)
     if not fields:
         return _from_headers(source, "it has no config.json")
-    if is_covered(fields) and (is_family(fields.get("model_type")) or not towers):
+    has_family = is_covered(fields) and not is_diffusers(fields)
+    if has_family and (is_family(fields.get("model_type")) or not towers):
         try:
             return _from_family(source, lm_head, "give each as a config.json of its own")
         except MissingFieldError:
@@ -85,9 +105,9 @@ def _read(source: Source, lm_head: bool) -> Model:
             if "text_config" not in fields:
                 raise
     try:
-        return _from_transformers(source)
+        return _from_library(source)
     except (BuildError, SetupError) as error:
-        if is_covered(fields):
+        if has_family:
             with suppress(MissingFieldError):
                 return _from_family(source, lm_head, str(error))
         if isinstance(error, SetupError):
@@ -109,12 +129,12 @@ def _from_family(source: Source, lm_head: bool, remedy: str) -> Model:
     return model
 
 
-def _from_transformers(source: Source) -> Model:
+def _from_library(source: Source) -> Model:
     model = built_model(source.fields)
     if source.fields.get("auto_map"):
         _warn(
             f"{source.label} names code of its own, which is never run. These are the layers of "
-            "transformers' version of the model, which may differ"
+            f"{library_of(source.fields)}' version of the model, which may differ"
         )
     return model
 

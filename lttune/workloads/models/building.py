@@ -1,4 +1,4 @@
-"""Having transformers build a model from its config, in a process of its own.
+"""Having transformers or diffusers build a model from its config, in a process of its own.
 
 There the network can be shut off, and time and memory limited, without any effect on the caller.
 Nor does PyTorch then load its own cuBLASLt into a process that is about to tune.
@@ -9,9 +9,11 @@ import pickle
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from lttune.workloads.models.config import is_diffusers, library_of
 from lttune.workloads.models.layer import MAX_COUNT, Model
 from lttune.workloads.models.sources import require
 
@@ -31,12 +33,23 @@ _ENVIRONMENT = {
 
 
 class BuildError(ValueError):
-    """transformers does not know the model, or fails on its config."""
+    """The library does not know the model, or fails on its config."""
+
+
+@contextmanager
+def build_errors(library: str, model_class: type) -> Iterator[None]:
+    try:
+        yield
+    # Model code raises whatever it meets when a size makes no sense.
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise BuildError(f"{library} cannot build {model_class.__name__} ({cause:.300})") from None
 
 
 def built_model(fields: Mapping[str, Any]) -> Model:
     _check_block_counts(fields)
-    require("this model", "transformers", "torch")
+    library = library_of(fields)
+    require("this model", library, "torch")
     child = subprocess.run(
         [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
         input=pickle.dumps((fields, MAX_CPU_SECONDS, MAX_MEMORY_BYTES)),
@@ -45,12 +58,12 @@ def built_model(fields: Mapping[str, Any]) -> Model:
     )
     if child.returncode < 0:
         raise BuildError(
-            f"transformers did not build it within {MAX_CPU_SECONDS} s and "
+            f"{library} did not build it within {MAX_CPU_SECONDS} s and "
             f"{MAX_MEMORY_BYTES / 2**30:g} GiB"
         )
     if child.returncode:
         last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise BuildError(f"transformers cannot run ({last_line})")
+        raise BuildError(f"{library} cannot run ({last_line})")
     answer: Model | BuildError = pickle.loads(child.stdout)
     if isinstance(answer, BuildError):
         raise answer
@@ -68,12 +81,21 @@ def serve() -> None:
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answers:
         # What the libraries print must not mix with the answer.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        from lttune.workloads.models.meta_device import read_model
-
         try:
             pickle.dump(read_model(fields), answers)
         except BuildError as error:
             pickle.dump(error, answers)
+
+
+def read_model(fields: Mapping[str, Any]) -> Model:
+    """In this process. Neither library needs the other."""
+    if is_diffusers(fields):
+        from lttune.workloads.models import diffusion
+
+        return diffusion.read_model(fields)
+    from lttune.workloads.models import meta_device
+
+    return meta_device.read_model(fields)
 
 
 def _check_block_counts(fields: Mapping[str, Any]) -> None:

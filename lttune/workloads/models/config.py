@@ -38,6 +38,15 @@ def mixture_of(fields: Mapping[str, Any]) -> Mixture | None:
     return None
 
 
+def is_diffusers(fields: Mapping[str, Any]) -> bool:
+    """A model_type decides nothing, as some of diffusers' models have one too."""
+    return "_class_name" in fields and "architectures" not in fields
+
+
+def library_of(fields: Mapping[str, Any]) -> str:
+    return "diffusers" if is_diffusers(fields) else "transformers"
+
+
 class MissingFieldError(ValueError):
     """A config lacks a size that its family has no default for."""
 

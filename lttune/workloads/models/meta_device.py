@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lttune.core.checkpoint import SECTIONS
 from lttune.workloads.models import names
-from lttune.workloads.models.building import BuildError
+from lttune.workloads.models.building import BuildError, build_errors
 from lttune.workloads.models.layer import Layer, Model, Split
 
 # For a config that names no class: the fullest model first.
@@ -75,7 +75,7 @@ def _build(fields: Mapping[str, Any]) -> Any:
     # For towers that the file does not describe, transformers would make some up.
     if towers and not towers & fields.keys() and isinstance(text, dict) and "model_type" in text:
         return _build(text)
-    try:
+    with build_errors("transformers", model_class):
         # By way of a file, as only then does transformers decode what it wrote for infinity.
         with tempfile.NamedTemporaryFile("w") as file:
             json.dump({key: value for key, value in fields.items() if key not in SECTIONS}, file)
@@ -85,11 +85,6 @@ def _build(fields: Mapping[str, Any]) -> Any:
         eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
         with torch.device("meta"):
             return model_class._from_config(config, **eager)
-    # Model code raises whatever it meets when a size makes no sense.
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        name = model_class.__name__
-        raise BuildError(f"transformers cannot build {name} ({cause:.300})") from None
 
 
 def _classes(fields: Mapping[str, Any]) -> tuple[Any, Any]:

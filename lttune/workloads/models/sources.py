@@ -15,8 +15,10 @@ from lttune.errors import ArgumentError, FileError, SetupError, file_errors
 # Far above any config, so that a file of weights is refused without being read whole.
 MAX_CONFIG_BYTES = 2**24
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)")
-_INDEX = "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)+(?<!\.json)")
+_CONFIG, _PIPELINE = "config.json", "model_index.json"
+_DENOISER = re.compile(r"(\w+_)?(transformer|unet)(_\d+)?")
+_INDEXES = "model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json"
 _MODELOPT_CONFIG = "hf_quant_config.json"
 
 
@@ -31,7 +33,7 @@ class Source:
     label: str  # For messages.
     fields: dict[str, Any]  # Empty for a folder that has weights alone.
     folder: Path | None = None
-    hub_name: str | None = None
+    hub_name: str | None = None  # owner/model, and then any subfolder.
 
     def tensors(self) -> dict[str, Tensor]:
         """What the headers of the model's safetensors files list. No weight is read or fetched."""
@@ -54,40 +56,88 @@ def preset_names() -> list[str]:
 
 def require(purpose: str, *packages: str) -> None:
     if missing := [package for package in packages if find_spec(package) is None]:
-        raise SetupError(
-            f"{purpose} needs {' and '.join(missing)}: pip install 'lttune[transformers]'"
-        )
+        remedy = " ".join(missing) if "diffusers" in packages else "'lttune[transformers]'"
+        raise SetupError(f"{purpose} needs {' and '.join(missing)}: pip install {remedy}")
 
 
-def locate(name: str) -> Source:
+def locate(name: str) -> list[Source]:
+    """The model, or each denoiser of a diffusers pipeline."""
     # The user's own model comes first: downloads are often named like a preset.
     path = user_path(name)
     with file_errors("read", name):
         is_folder = bool(name) and path.is_dir()
-        config = path / "config.json" if is_folder else path
-        if name and config.exists():
-            # Weights beside a file of another name may be those of another model.
-            folder = config.parent if config.name == "config.json" else None
-            return Source(str(config), _read_config(config), folder)
-        if is_folder and any(path.glob("*.safetensors")):
-            return Source(name, {}, path)
+        if name and (found := _on_disk(path)):
+            return found
     if name.lower() in preset_names():
-        return Source(name, _read_config(data_folder("shapes") / f"{name.lower()}.json"))
+        return [Source(name, _read_config(data_folder("shapes") / f"{name.lower()}.json"))]
     if is_folder:
         raise FileError(f"{path} has no config.json; give the folder that holds it, or the file")
     if _HUB_NAME.fullmatch(name):
-        return Source(name, _read_config(_hub_config(name)), hub_name=name)
+        return _on_hub(name)
     raise ArgumentError(
         f"unknown model {name!r}; the presets are {', '.join(preset_names())}. For any other, "
         "give the path of its config.json or its folder, or its name on the hub, as owner/model"
     )
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    fields = _read_json(path)
-    if not isinstance(fields, dict) or not {"model_type", "architectures"} & fields.keys():
+def _on_disk(path: Path) -> list[Source]:
+    if not path.is_dir():
+        if not path.exists():
+            return []
+        if path.name != _PIPELINE:
+            return [_local_model(path)]
+        return [_local_model(path.parent / part / _CONFIG) for part in _denoisers(path)]
+    config, index = path / _CONFIG, path / _PIPELINE
+    # Some pipelines have a config.json that describes nothing.
+    if index.exists() and not (config.exists() and _is_config(_read_json(config))):
+        return _on_disk(index)
+    return _on_disk(config) or [Source(str(path), {}, path)] * any(path.glob("*.safetensors"))
+
+
+def _local_model(config: Path) -> Source:
+    # Weights beside a file of another name may be those of another model.
+    folder = config.parent if config.name == _CONFIG else None
+    return Source(str(config), _read_config(config), folder)
+
+
+def _on_hub(name: str) -> list[Source]:
+    require(f"{name} is no file or folder, and looking for it on the hub", "huggingface_hub")
+    try:
+        return [_hub_model(name)]
+    except FileError as no_model:
+        try:
+            with _hub_errors(name):
+                index = _hub_file(name, _PIPELINE)
+        except FileError:
+            raise no_model from None
+    return [_hub_model(f"{name}/{part}") for part in _denoisers(index)]
+
+
+def _denoisers(index: Path) -> list[str]:
+    """Their subfolders. A part is listed as [library, class], with nulls if it is absent."""
+    fields = _read_json(index)
+    listed = fields.items() if isinstance(fields, dict) else ()
+    parts = [key for key, part in listed if isinstance(part, list) and any(part) and key[:1] != "_"]
+    if not (denoisers := list(filter(_DENOISER.fullmatch, parts))):
         raise FileError(
-            f"{path}: there is no model_type; give the config.json of a Hugging Face model"
+            f"{index} lists no transformer or unet; give the subfolder of the part to tune"
+            + f" ({', '.join(parts):.300})" * bool(parts)
+        )
+    return denoisers
+
+
+def _is_config(fields: Any) -> bool:
+    return isinstance(fields, dict) and not fields.keys().isdisjoint(
+        ("model_type", "architectures", "_class_name")
+    )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    fields: dict[str, Any] = _read_json(path)
+    if not _is_config(fields):
+        raise FileError(
+            f"{path}: there is no model_type or _class_name; "
+            "give the config.json of a transformers or diffusers model"
         )
     return fields
 
@@ -130,30 +180,34 @@ def _folder_tensors(folder: Path) -> dict[str, Tensor]:
 
 def _weight_files(folder: Path) -> list[Path]:
     """The index says which files a whole checkpoint has, so that a missing one is noticed."""
-    if not (paths := sorted(folder.glob("*.safetensors"))) or not (folder / _INDEX).exists():
+    paths = sorted(folder.glob("*.safetensors"))
+    index = next((folder / name for name in _INDEXES if (folder / name).exists()), None)
+    if not paths or not index:
         return paths
     try:
-        return sorted(
-            {folder / name for name in _read_json(folder / _INDEX)["weight_map"].values()}
-        )
+        return sorted({folder / name for name in _read_json(index)["weight_map"].values()})
     except (KeyError, TypeError, AttributeError):
-        raise FileError(f"{folder / _INDEX} has no weight_map; fetch it again") from None
+        raise FileError(f"{index} has no weight_map; fetch it again") from None
 
 
-def _hub_config(name: str) -> Path:
-    require(f"{name} is no file or folder, and looking for it on the hub", "huggingface_hub")
+def _hub_file(name: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    owner, model, *subfolders = name.split("/")
+    return Path(hf_hub_download(f"{owner}/{model}", "/".join([*subfolders, file])))
+
+
+def _hub_model(name: str) -> Source:
     with _hub_errors(f"{name} is no file or folder, and its config.json"):
-        return Path(hf_hub_download(name, "config.json"))
+        config = _hub_file(name, _CONFIG)
+    return Source(name, _read_config(config), hub_name=name)
 
 
 def _hub_modelopt_config(name: str) -> Path | None:
-    from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     with _hub_errors(f"the {_MODELOPT_CONFIG} of {name}"), suppress(EntryNotFoundError):
-        return Path(hf_hub_download(name, _MODELOPT_CONFIG))
+        return _hub_file(name, _MODELOPT_CONFIG)
     return None
 
 
@@ -161,6 +215,8 @@ def _hub_tensors(name: str) -> dict[str, Tensor]:
     from huggingface_hub import get_safetensors_metadata
     from huggingface_hub.errors import NotASafetensorsRepoError
 
+    if name.count("/") > 1:  # The client reads no subfolder's headers.
+        return {}
     with _hub_errors(f"the safetensors headers of {name}"):
         try:
             files = get_safetensors_metadata(name).files_metadata.values()

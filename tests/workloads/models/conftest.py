@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from lttune.workloads import models
+from lttune.workloads.models.building import read_model
 from tests.workloads.models.hub import Hub
 
 
@@ -19,8 +20,6 @@ def layers(tmp_path):
 @pytest.fixture
 def in_process(monkeypatch):
     """Build models here, offline, and so import transformers once and not for every test."""
-    from lttune.workloads.models.meta_device import read_model
-
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(models, "built_model", read_model)
 
