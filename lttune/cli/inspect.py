@@ -6,11 +6,13 @@ import click
 
 from lttune.cache.columns import to_cells
 from lttune.cache.lookup import filtered, load
-from lttune.cli.output import note, print_results, printable, rows_option
+from lttune.cli.output import json_option, note, print_json, print_results, printable, rows_option
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import data_folder
 from lttune.cuda.diagnosis import Finding, diagnose
 from lttune.ops import GEMM, NAMES
+from lttune.report import documents
+from lttune.report.tables import tables
 from lttune.vllm.diagnosis import diagnose_vllm
 
 _OPS = click.Choice([*NAMES, USER_KERNEL])
@@ -58,13 +60,19 @@ def lookup(
 @gpu_option
 @version_option
 @rows_option
-def show(file: str, op: str | None, gpu: str | None, cublaslt: str | None, rows: bool) -> None:
+@json_option
+def show(
+    file: str, op: str | None, gpu: str | None, cublaslt: str | None, rows: bool, as_json: bool
+) -> None:
     """Sum up a cache, ours or Paddle's. Try: lttune show h100-llama-3.1-8b"""
     cache = load(file)
     entries = [e for e in filtered(cache, gpu, cublaslt) if op in (None, e.problem.op)]
     if not entries:
         note(f"{file} has no rows{' that pass the filters' if op or gpu or cublaslt else ''}")
-    print_results(entries, cache, file, rows)
+    if as_json:
+        print_json(documents.of_tables(tables(entries, cache)))
+    else:
+        print_results(entries, cache, file, rows)
 
 
 @click.command("include-dir")

@@ -1,5 +1,6 @@
 """Tables, progress and warnings on the terminal. Text from files is never read as markup."""
 
+import json
 import math
 import shlex
 import shutil
@@ -7,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from datetime import timedelta
 
 import click
@@ -16,27 +18,17 @@ from rich.progress import BarColumn, Progress, TextColumn
 from lttune.cache.entry import Entry, Source
 from lttune.core.problem import Problem
 from lttune.report.overview import overview
-from lttune.report.text import aligned
+from lttune.report.points import summary
+from lttune.report.tables import Table, tables
 from lttune.tuning.workers.schedule import cost
 
-# Column of the report's frame, heading and format.
-_COLUMNS = (
-    ("M", "M", "{}"),
-    ("K", "K", "{}"),
-    ("N", "N", "{}"),
-    ("default_us", "default us", "{:.1f}"),
-    ("tuned_us", "tuned us", "{:.1f}"),
-    ("noise", "noise", "{:.1%}"),
-    ("speedup", "speed-up", "{:.2f}x"),
-    ("tops", "TOPS", "{:.0f}"),
-)
-_HEADINGS = *(heading for _, heading, _ in _COLUMNS), "plan"
 # Of a screen, these are kept for the note that ends `tune` and for the prompt.
 _SPARE_LINES = 2
 
 rows_option = click.option(
     "--rows", is_flag=True, help="Print every row, as into a pipe, in place of the summary."
 )
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 
 
 def printable(text: str) -> str:
@@ -52,10 +44,16 @@ def warn(message: str) -> None:
     note(f"Warning: {message}")
 
 
+def print_json(document: object) -> None:
+    """Dataclasses become objects. JSON has no NaN or infinity, so those become null."""
+    valid = json.loads(json.dumps(document, default=asdict), parse_constant=lambda _: None)
+    click.echo(json.dumps(valid, indent=2))
+
+
 def print_results(entries: Sequence[Entry], cache: Iterable[Entry], file: str, rows: bool) -> None:
     """One screen for a person, else every row. `entries` are among those of `cache`."""
     if rows or not sys.stdout.isatty():
-        _print_rows(entries)
+        _print_rows(tables(entries, cache))
     elif entries:
         steps = _next_steps(entries, file)
         height = shutil.get_terminal_size().lines - len(steps) - _SPARE_LINES
@@ -71,20 +69,15 @@ def _next_steps(entries: Sequence[Entry], file: str) -> list[str]:
     return ["", step, f"Every row:  lttune show {name} --rows"]
 
 
-def _print_rows(entries: Sequence[Entry]) -> None:
+def _print_rows(shown: Iterable[Table]) -> None:
     """Plain aligned text that never wraps or cuts a number, so that it survives a pipe."""
-    from lttune.report.tables import sections  # pandas is slow to import.
-
-    for title, rows, summary in sections(entries):
-        if rows is not None:
-            columns = [
-                ["-" if math.isnan(value) else form.format(value) for value in rows[name]]
-                for name, _, form in _COLUMNS
-            ]
-            heading, *lines = aligned(_HEADINGS, zip(*columns, rows["plan"], strict=True))
-            click.secho(f"\n{printable(title)}\n{heading}", bold=True)
-            click.echo("\n".join(lines))
-        click.echo(summary)
+    for table in shown:
+        if table.is_second_choice:
+            click.echo(f"For {table.group.role.reader}: {summary(table.points)}")
+        else:
+            heading, *lines = table.lines()
+            click.secho(f"\n{printable(table.title)}\n{heading}", bold=True)
+            click.echo("\n".join([*lines, summary(table.points)]))
 
 
 @contextmanager

@@ -8,11 +8,11 @@ import click
 from lttune.cache import merging
 from lttune.cache.comparison import compare
 from lttune.cache.lookup import load
-from lttune.cli.output import note, printable
+from lttune.cli.output import json_option, note, print_json, printable
 from lttune.cli.paths import FILE
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import cache_path
-from lttune.report import differences
+from lttune.report import differences, documents
 from lttune.report.text import counted
 from lttune.tuning.backends.live import LiveBackend
 from lttune.tuning.verification import Verification
@@ -20,7 +20,8 @@ from lttune.tuning.verification import Verification
 
 @click.command()
 @click.argument("file")
-def verify(file: str) -> None:
+@json_option
+def verify(file: str, as_json: bool) -> None:
     """Rerun a cache on this GPU, and list the rows that are invalid, wrong, stale or slower.
 
     Exits with 1 if there are any, so that it can gate a deployment.
@@ -37,11 +38,14 @@ def verify(file: str) -> None:
     others = len(entries) - len(check.rows)
     ignored = f"; {others} more serve other machines" if others else ""
     note(f"Checking {len(check.rows)} rows on {check.here.machine}{ignored}")
-    counts: Counter[str] = Counter()
+    findings = []
     for finding in check.run():
-        counts[finding.verdict] += 1
-        click.echo(printable(str(finding)))
-    if counts:
+        findings.append(finding)
+        if not as_json:
+            click.echo(printable(str(finding)))
+    if as_json:
+        print_json(documents.of_verification(check, findings))
+    if counts := Counter(finding.verdict for finding in findings):
         kinds = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         raise click.ClickException(
             f"{counts.total()} of {len(check.rows)} rows failed: {kinds}. "
@@ -66,13 +70,17 @@ def report(file: str, output: Path) -> None:
 @click.command()
 @click.argument("a")
 @click.argument("b")
-def diff(a: str, b: str) -> None:
+@json_option
+def diff(a: str, b: str, as_json: bool) -> None:
     """Compare two caches: rows in only one, changed plans and times.
 
     If each holds one machine, they are compared shape by shape, even across GPUs and versions.
     """
     comparison = compare(load(a), load(b))
-    click.echo(printable("\n".join(differences.lines(comparison))))
+    if as_json:
+        print_json(documents.of_comparison(comparison))
+    else:
+        click.echo(printable("\n".join(differences.lines(comparison))))
 
 
 @click.command()

@@ -1,11 +1,12 @@
 """The comparison of two caches, as text."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 
 from lttune.cache.comparison import Comparison, Pair
 from lttune.cache.entry import Entry
-from lttune.report.groups import grouped
+from lttune.report.groups import Group, grouped
+from lttune.report.points import Point
+from lttune.report.spread import Spread
 from lttune.report.text import aligned, counted
 
 
@@ -14,7 +15,7 @@ def _shape(entry: Entry) -> tuple[str, ...]:
 
 
 def _time(entry: Entry) -> str:
-    return f"{1e3 * entry.time_ms:.1f}" if entry.time_ms else "-"
+    return f"{time_us:.1f}" if (time_us := Point.of(entry).tuned_us) else "-"
 
 
 def _plan_change(pair: Pair) -> str:
@@ -40,21 +41,29 @@ def _pair_cells(pair: Pair) -> tuple[str, ...]:
 def _summary(pairs: Sequence[Pair]) -> str:
     changed = sum(pair.plan_changed for pair in pairs)
     text = f"{counted(len(pairs), 'row')} in both, {counted(changed, 'plan')} changed"
-    if ratios := [pair.ratio for pair in pairs if pair.ratio]:
+    if ratio := Spread.of(pair.ratio for pair in pairs):
         text += (
-            f"; B takes {statistics.geometric_mean(ratios):.3f} of A's time "
-            f"(geomean; from {min(ratios):.3f} to {max(ratios):.3f})"
+            f"; B takes {ratio.geomean:.3f} of A's time "
+            f"(geomean; from {ratio.min:.3f} to {ratio.max:.3f})"
         )
     return text
 
 
+def grouped_pairs(comparison: Comparison) -> dict[Group, list[Pair]]:
+    pair_of = {pair.a.key: pair for pair in comparison.pairs}
+    groups = grouped(pair.a for pair in comparison.pairs)
+    return {group: [pair_of[entry.key] for entry in entries] for group, entries in groups.items()}
+
+
+def title(group: Group, pairs: Sequence[Pair]) -> str:
+    other = pairs[0].b.origin.machine
+    return str(group) if other == group.machine else f"{group} (A) and {other} (B)"
+
+
 def lines(comparison: Comparison) -> Iterator[str]:
     """Rows with the same plan and time are counted, but not listed."""
-    pair_of = {pair.a.key: pair for pair in comparison.pairs}
-    for group, entries in grouped(pair.a for pair in comparison.pairs).items():
-        pairs = [pair_of[entry.key] for entry in entries]
-        other = pairs[0].b.origin.machine
-        yield str(group) if other == group.machine else f"{group} (A) and {other} (B)"
+    for group, pairs in grouped_pairs(comparison).items():
+        yield title(group, pairs)
         if rows := [_pair_cells(pair) for pair in pairs if pair.differs]:
             yield from aligned(("M", "K", "N", "A us", "B us", "B/A", "plan"), rows)
         yield from (_summary(pairs), "")

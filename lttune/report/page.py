@@ -1,7 +1,6 @@
 """A cache as one HTML page that needs no other file. All text from outside passes `escape`."""
 
 import base64
-import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
@@ -13,8 +12,7 @@ from lttune.cache.writing import check_writable, has_content, replace_file
 from lttune.errors import FileError, file_errors
 from lttune.report import limits, plots
 from lttune.report.groups import Group, grouped
-from lttune.report.points import Point
-from lttune.report.text import counted
+from lttune.report.points import Point, summary
 
 # A layer's plots cost about 0.2 s and 70 kB, and a grid of K and N can have thousands of layers.
 MAX_PLOTTED_LAYERS = 60
@@ -36,16 +34,6 @@ def _row(tag: str, cells: Iterable[str]) -> str:
     return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
 
-def _summary(points: Sequence[Point]) -> str:
-    text = counted(len(points), "shape")
-    if speedups := [point.speedup for point in points if point.speedup]:
-        text += (
-            f", {statistics.geometric_mean(speedups):.3f}x over the default "
-            f"(geomean; from {min(speedups):.2f}x to {max(speedups):.2f}x)"
-        )
-    return text
-
-
 def _layer(points: Layer, plotted: bool) -> Iterator[str]:
     name = f"K = {points[0].entry.k}, N = {points[0].entry.n}"
     yield f"<h3>{name}</h3>"
@@ -53,7 +41,7 @@ def _layer(points: Layer, plotted: bool) -> Iterator[str]:
         # As an image and not inline, because the ids in different plots would collide.
         image = base64.b64encode(plots.svg(points)).decode()
         yield f'<img alt="Plots against M for {name}" src="data:image/svg+xml;base64,{image}">'
-    yield f"<details><summary>Winners: {_summary(points)}</summary><table>"
+    yield f"<details><summary>Winners: {summary(points)}</summary><table>"
     yield _row("th", ["M", *(heading for _, heading, _ in _COLUMNS), "plan"])
     for point in points:
         values = ((getattr(point, field), form) for field, _, form in _COLUMNS)
@@ -80,8 +68,8 @@ def _body(groups: dict[Group, list[Entry]]) -> Iterator[str]:
     plotted = set(turns[:MAX_PLOTTED_LAYERS])
     yield "<ul>"
     for number, group in enumerate(groups):
-        summary = _summary([point for layer in layers[group] for point in layer])
-        yield f'<li><a href="#group-{number}">{escape(str(group))}</a><br>{summary}</li>'
+        gains = summary([point for layer in layers[group] for point in layer])
+        yield f'<li><a href="#group-{number}">{escape(str(group))}</a><br>{gains}</li>'
     yield "</ul>"
     if len(plotted) < len(turns):
         yield (

@@ -1,61 +1,56 @@
-"""The table of a cache's rows, and its summary."""
+"""Every row of a cache, in tables."""
 
-import statistics
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import pandas as pd
+from lttune.cache.entry import Entry, Role, Source
+from lttune.report.groups import Group, grouped
+from lttune.report.points import Point, points_of
+from lttune.report.text import aligned
 
-from lttune.cache.entry import Entry, Role
-from lttune.report.groups import operation_name
-from lttune.report.points import Point
-from lttune.report.text import counted
-
-_GROUP = ["machine", "source", "operation", "role"]
-
-
-def frame(entries: Sequence[Entry]) -> pd.DataFrame:
-    """One row for each entry, times in microseconds, NaN where a file does not say."""
-    rows = [
-        {
-            "machine": entry.origin.machine,
-            "source": entry.origin.source.value,
-            "operation": operation_name(entry),
-            "role": entry.role.value,
-            "M": entry.m,
-            "K": entry.k,
-            "N": entry.n,
-            "default_us": entry.default_time_ms and 1e3 * entry.default_time_ms,
-            "tuned_us": 1e3 * entry.time_ms,
-            "noise": entry.noise,
-            "speedup": entry.speedup,
-            "tops": Point.of(entry).tops,
-            "plan": str(entry.plan),
-        }
-        for entry in entries
-    ]
-    numbers = dict.fromkeys(("default_us", "noise", "speedup", "tops"), float)
-    return pd.DataFrame(rows).astype(numbers).sort_values([*_GROUP, "K", "N", "M"])
+# Field of a point, heading and format.
+_COLUMNS = (
+    ("default_us", "default us", "{:.1f}"),
+    ("tuned_us", "tuned us", "{:.1f}"),
+    ("noise", "noise", "{:.1%}"),
+    ("speedup", "speed-up", "{:.2f}x"),
+    ("tops", "TOPS", "{:.0f}"),
+)
 
 
-def sections(entries: Sequence[Entry]) -> Iterator[tuple[str, pd.DataFrame | None, str]]:
-    """A title, a table and a closing line for each machine, operation and role.
+class Table(NamedTuple):
+    group: Group
+    source: Source
+    points: list[Point]
+    is_second_choice: bool  # Its rows are for other readers, and the machine has better ones.
 
-    Rows for other readers get the closing line alone, if there are better rows to show.
-    """
-    if not entries:
-        return
-    table = frame(entries)
-    with_best = set(table.loc[table["role"] == Role.BEST, "machine"])
-    for (machine, source, operation, role), rows in table.groupby(_GROUP, sort=False):
-        speedups = rows["speedup"].dropna()
-        summary = counted(len(rows), "shape")
-        if len(speedups):
-            mean = statistics.geometric_mean(speedups)
-            summary += (
-                f", {mean:.3f}x over the default (geomean; "
-                f"from {speedups.min():.2f}x to {speedups.max():.2f}x)"
-            )
-        if role != Role.BEST and machine in with_best:
-            yield "", None, f"For {Role(str(role)).reader}: {summary}"
-        else:
-            yield f"{operation} on {machine}, {source}", rows, summary
+    @property
+    def title(self) -> str:
+        return f"{self.group.operation} on {self.group.machine}, {self.source}"
+
+    def lines(self) -> Iterator[str]:
+        """A heading, and then the rows."""
+        heading = "M", "K", "N", *(heading for _, heading, _ in _COLUMNS), "plan"
+        return aligned(heading, map(_cells, self.points))
+
+
+def _cells(point: Point) -> list[str]:
+    values = ((getattr(point, field), form) for field, _, form in _COLUMNS)
+    numbers = ("-" if value is None else form.format(value) for value, form in values)
+    return [*map(str, point.entry.problem[:3]), *numbers, str(point.entry.plan)]
+
+
+def tables(entries: Sequence[Entry], cache: Iterable[Entry]) -> list[Table]:
+    """One for each machine, source, operation and role. `entries` are among those of `cache`."""
+    with_best = {entry.origin.machine for entry in entries if entry.role is Role.BEST}
+    points = points_of(entries, cache)
+    kept: dict[tuple[Group, Source], list[Point]] = defaultdict(list)
+    for group, rows in grouped(entries).items():
+        for entry in rows:
+            kept[group, entry.origin.source].append(points[entry])
+    found = (
+        Table(group, source, rows, group.role is not Role.BEST and group.machine in with_best)
+        for (group, source), rows in kept.items()
+    )
+    return sorted(found, key=lambda t: (t.group.machine, t.source, t.group.operation, t.group.role))

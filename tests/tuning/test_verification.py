@@ -1,5 +1,6 @@
 """`lttune verify`, with a recording in place of the GPU's timings."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,10 +33,10 @@ def best():
 def verify(monkeypatch):
     monkeypatch.setattr("lttune.tuning.verification._REST_S", 0)
 
-    def run(entries, recording, status):
+    def run(entries, recording, status, *flags):
         monkeypatch.setattr("lttune.cli.results.LiveBackend", lambda s: ReplayBackend(recording, s))
         before = write_cache(CACHE, entries).read_bytes() if entries else CACHE.read_bytes()
-        result = CliRunner().invoke(main, ["verify", str(CACHE)], catch_exceptions=False)
+        result = CliRunner().invoke(main, ["verify", str(CACHE), *flags], catch_exceptions=False)
         assert result.exit_code == status, result.output
         assert CACHE.read_bytes() == before
         return result
@@ -128,3 +129,11 @@ def test_paddles_row_may_be_slower_beside_a_best_one_but_not_in_its_own_file(bes
 def test_a_cache_without_rows_fails(verify):
     write_cache(CACHE, [])
     assert "has no rows" in verify(None, H100, 1).stderr
+
+
+@pytest.mark.parametrize(("us", "status"), [(8, 0), (11, 1)])
+def test_json_is_all_of_stdout_and_leaves_the_status_alone(best, verify, us, status):
+    found = json.loads(verify([best], gpu(trial(FAST, us)), status, "--json").stdout)
+    assert (found["ok"], found["rows_checked"], found["cublaslt"]) == (not status, 1, "13.1.0")
+    failures = [(f["verdict"], f["detail"][:13], f["row"]["plan"]) for f in found["failures"]]
+    assert failures == [("slower", "it takes 1.10", str(FAST))] * status

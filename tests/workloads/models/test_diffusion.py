@@ -155,7 +155,7 @@ def test_a_class_that_diffusers_lacks_is_read_from_its_weights(in_process, tmp_p
     with pytest.warns(CacheWarning, match="names and shapes of its weights"):
         assert set(model_layers(name)) == converted(WAN)
     min(tmp_path.glob("*.safetensors")).unlink()
-    with pytest.raises(FileError, match="cannot read .*00001-of"):
+    with pytest.raises(FileError, match=r"cannot read .*00001-of"):
         model_layers(name)
 
 
