@@ -1,31 +1,44 @@
 """The commands that check, present and join caches: `verify`, `report`, `diff` and `merge`."""
 
+import shlex
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from lttune.cache import merging
 from lttune.cache.comparison import compare
+from lttune.cache.entry import Entry
 from lttune.cache.lookup import load
 from lttune.cli.output import json_option, note, print_json, printable
 from lttune.cli.paths import FILE
+from lttune.cli.workload import model_flags, model_options
+from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import cache_path
+from lttune.core.variant import Variant, checked_form
+from lttune.errors import ArgumentError
+from lttune.ops import GEMM, GEMM_DEQUANT
 from lttune.report import differences, documents
 from lttune.report.text import counted
 from lttune.tuning.backends.live import LiveBackend
-from lttune.tuning.verification import Verification
+from lttune.tuning.verification import UntunedLayer, Verification
+from lttune.workloads.request import Request
 
 
 @click.command()
 @click.argument("file")
+@model_options
 @json_option
-def verify(file: str, as_json: bool) -> None:
+def verify(request: Request, file: str, as_json: bool) -> None:
     """Rerun a cache on this GPU, and list the rows that are invalid, wrong, stale or slower.
 
-    Exits with 1 if there are any, so that it can gate a deployment.
+    Exits with 1 if there are any, so that it can gate a deployment. With --model, it also fails
+    if one of the model's layers has no rows.
     """
+    if request.model is None and request != Request():
+        raise ArgumentError("--dtype, --bias and --scales need --model")
     if not (entries := list(load(file))):
         raise click.ClickException(f"{file} has no rows")
     if sourceless := sum(entry.problem.op == USER_KERNEL for entry in entries):
@@ -34,24 +47,58 @@ def verify(file: str, as_json: bool) -> None:
         if not entries:
             raise click.ClickException(f"{file} has nothing but {own}")
         note(f"Left out {own}")
+    layers = request.model_layers()
     check = Verification(entries, LiveBackend)
     others = len(entries) - len(check.rows)
     ignored = f"; {others} more serve other machines" if others else ""
     note(f"Checking {len(check.rows)} rows on {check.here.machine}{ignored}")
+    untuned = check.untuned(layers)
+    if not as_json:
+        for layer in untuned:
+            click.echo(printable(str(layer)))
     findings = []
     for finding in check.run():
         findings.append(finding)
         if not as_json:
             click.echo(printable(str(finding)))
+    command = _tune_command(request, file, check.rows, untuned) if untuned else None
     if as_json:
-        print_json(documents.of_verification(check, findings))
+        print_json(documents.of_verification(check, findings, untuned, command))
+    errors = []
     if counts := Counter(finding.verdict for finding in findings):
         kinds = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-        raise click.ClickException(
+        errors.append(
             f"{counts.total()} of {len(check.rows)} rows failed: {kinds}. "
             "Retune them with `lttune tune --force`"
         )
+    if untuned:
+        errors.append(
+            f"no rows for {len(untuned)} of the model's {counted(len(layers), 'layer')}. "
+            f"Add them with: {command}"
+        )
+    if errors:
+        raise click.ClickException("\n".join(errors))
     note(f"All {len(check.rows)} rows are valid, right, current and no slower than the default")
+    if layers:
+        note(f"Every layer of {request.model} has rows")
+
+
+def _tune_command(
+    request: Request, file: str, rows: Sequence[Entry], untuned: Sequence[UntunedLayer]
+) -> str:
+    """It asks for rows like those that the cache has, so that these are not tuned again."""
+    words = ["lttune", "tune", *model_flags(request)]
+    problems = [row.problem for row in rows]
+    are_dense_int8 = all(layer.shape.form == checked_form("int8") for layer in untuned)
+    ops = {problem.op for problem in problems if problem.dtype == "int8"}
+    if are_dense_int8 and ops in ({GEMM.name}, {GEMM_DEQUANT.name}):
+        words += ["--op", *ops]
+    out_dtypes = {problem.out_dtype for problem in problems} & set(DEQUANT_DTYPES)
+    if out_dtypes and DEQUANT_DTYPES[0] not in out_dtypes:
+        words += ["--out-dtype", min(out_dtypes)]
+    if any(Variant.of(problem.variant).constant_weights for problem in problems):
+        words.append("--constant-weights")
+    return shlex.join([*words, "-o", file])
 
 
 @click.command()

@@ -1,9 +1,6 @@
 """The commands that take a workload: `tune` and `shapes`."""
 
-import functools
 import time
-from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -16,91 +13,21 @@ from lttune.cli import values
 from lttune.cli.export import write_paddle_file
 from lttune.cli.output import note, print_results, progress, rows_option
 from lttune.cli.paths import FILE
+from lttune.cli.workload import workload_options
 from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.core.resources import real_path
-from lttune.core.variant import SCALES
 from lttune.errors import ArgumentError
 from lttune.ops import GEMM, NAMES
 from lttune.tuning.options import Options
 from lttune.tuning.sweep import Sweep, open_sweep
-from lttune.workloads.grids import parse_list
-from lttune.workloads.models import preset_names
 from lttune.workloads.request import Request
 
 # Of a budget, this much is kept for stopping the workers and printing the table.
 _CLOSING_S, _CLOSING_SHARE = 2.0, 0.25
 
 
-def _sizes(name: str, help_text: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    def parse(text: str) -> list[int]:
-        return parse_list(name, text)
-
-    return click.option(
-        f"--{name.lower()}", f"{name.lower()}s", type=parse, metavar="LIST", help=help_text
-    )
-
-
-def _workload(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the workload's options, and pass them on as one Request."""
-
-    @_sizes("M", "Tokens: 1,2,8 or START:STOP:STEP or a mix.  [default: 37 values, 1 to 32768]")
-    @_sizes("K", "Inputs; forms a grid with --n.")
-    @_sizes("N", "Outputs.")
-    @click.option(
-        "--shapes",
-        "shapes_file",
-        type=FILE,
-        help="A CSV file with K, N and, optionally, M; a cache; a cuBLASLt log; TunableOp's CSV.",
-    )
-    @click.option(
-        "--model",
-        metavar="MODEL",
-        help="A transformers or diffusers model: its config.json, its folder or its pipeline's, "
-        f"or its name on the hub (owner/model). Or one of {', '.join(preset_names())}.",
-    )
-    @click.option(
-        "--tp", type=click.IntRange(1), metavar="N", help="The model's tensor parallelism."
-    )
-    @click.option("--lm-head", is_flag=True, help="Include the model's output head.")
-    @click.option(
-        "--separate", is_flag=True, help="Keep q, k, v, gate and up apart, as transformers does."
-    )
-    @click.option(
-        "--dtype",
-        type=values.dtype,
-        metavar="DTYPE",
-        help="The inputs': int8, bf16, fp16 or fp8; with --groups or --experts also fp32 or fp64.  "
-        "[default: a file's or a quantised model's own, else int8]",
-    )
-    @click.option("--bias", is_flag=True, help="A float GEMM adds a bias.")
-    @click.option(
-        "--scales",
-        type=click.Choice(SCALES, case_sensitive=False),
-        help="An fp8 GEMM has a scale for each tensor, or for each row.  "
-        "[default: an fp8 model's own, else tensor]",
-    )
-    @click.option(
-        "--groups",
-        type=int,
-        metavar="N",
-        help="Tune gather_gemm_scatter for a rulebook of N groups. M counts its pairs.",
-    )
-    @click.option(
-        "--experts",
-        type=int,
-        metavar="N",
-        help="Tune gather_gemm_scatter for N experts. M is tokens times experts a token.",
-    )
-    @functools.wraps(command)
-    def with_request(**arguments: Any) -> None:
-        request = Request(**{field.name: arguments.pop(field.name) for field in fields(Request)})
-        command(request, **arguments)
-
-    return with_request
-
-
 @click.command()
-@_workload
+@workload_options
 def shapes(request: Request) -> None:
     """Print a workload as CSV, itself a valid --shapes file."""
     header = "M", "K", "N", "dtype", "outDtype", "variant"
@@ -110,7 +37,7 @@ def shapes(request: Request) -> None:
 
 
 @click.command()
-@_workload
+@workload_options
 @click.option(
     "-o",
     "--output",

@@ -12,7 +12,7 @@ from lttune.report import differences
 from lttune.report.points import Point
 from lttune.report.spread import Spread
 from lttune.report.tables import Table
-from lttune.tuning.verification import Finding, Verification
+from lttune.tuning.verification import Finding, UntunedLayer, Verification
 
 Document = dict[str, Any]
 
@@ -81,13 +81,23 @@ def of_comparison(comparison: Comparison) -> Document:
     }
 
 
-def of_verification(check: Verification, findings: Sequence[Finding]) -> Document:
+def of_verification(
+    check: Verification,
+    findings: Sequence[Finding],
+    untuned: Sequence[UntunedLayer],
+    command: str | None,
+) -> Document:
     return {
-        "ok": not findings,
+        "ok": not findings and not untuned,
         **_machine(check.here),
         "rows_checked": len(check.rows),
         "failures": [
             {"verdict": found.verdict, "detail": found.detail, "row": _row(found.entry)}
             for found in findings
         ],
+        "missing_layers": [
+            {"names": names, "k": x.k, "n": x.n, "dtype": x.dtype, "variant": x.variant}
+            for x, names in untuned
+        ],
+        "tune_command": command,
     }

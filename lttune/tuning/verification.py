@@ -28,6 +28,7 @@ _RACES = 3
 # row that lost them is only a suspect: when the others are done, and the card has had a rest, it is
 # set up and raced afresh. It is slower if it loses each time.
 _SECOND_LOOKS, _REST_S = 2, 1.0
+_MAX_NAMES = 3
 
 
 class Verdict(StrEnum):
@@ -45,6 +46,22 @@ class Finding(NamedTuple):
     def __str__(self) -> str:
         role = f" (for {reader})" if (reader := self.entry.role.reader) else ""
         return f"{self.verdict:7}  {self.entry.problem}{role}, {self.entry.plan}: {self.detail}"
+
+
+class UntunedLayer(NamedTuple):
+    shape: Shape  # Its M does not count.
+    names: Sequence[str]
+
+    def __str__(self) -> str:
+        form = " ".join(filter(None, self.shape.form))
+        more = len(self.names) - _MAX_NAMES
+        names = ", ".join(self.names[:_MAX_NAMES]) + f" and {more} more" * (more > 0)
+        return f"missing  {form} K={self.shape.k} N={self.shape.n}: no rows for {names}"
+
+
+def _layer(of: Shape | Problem) -> tuple[object, ...]:
+    """A row serves a layer whether or not it was tuned for constant weights."""
+    return of.k, of.n, of.dtype, Variant.of(of.variant)._replace(constant_weights=False)
 
 
 def _is_known(p: Problem) -> bool:
@@ -118,6 +135,11 @@ class Verification:
         for entry in entries:
             layers[entry.problem.op, entry.problem.dtype, entry.k, entry.n].append(entry)
         self.rows = [row for layer in layers.values() for row in nearest_machine(layer, self.here)]
+
+    def untuned(self, layers: Mapping[Shape, Sequence[str]]) -> list[UntunedLayer]:
+        """Those of a model's layers that have none of the rows."""
+        tuned = {_layer(row.problem) for row in self.rows}
+        return [UntunedLayer(*each) for each in layers.items() if _layer(each[0]) not in tuned]
 
     def _objection(self, entry: Entry) -> Finding | None:
         """What is amiss even before the row is run."""

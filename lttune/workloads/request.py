@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from lttune.core.problem import Shape
 from lttune.core.resources import cache_path
 from lttune.core.variant import SCALES, Variant, asked_variant, checked_form
 from lttune.errors import ArgumentError, CacheWarning
-from lttune.workloads.grids import grid, paddle_ms
-from lttune.workloads.models import model_gemms
+from lttune.workloads.grids import check_count, grid, paddle_ms
+from lttune.workloads.models import model_gemms, names
 from lttune.workloads.models.formats import INT8
 from lttune.workloads.models.layer import Layer
 from lttune.workloads.shape_files import of_dtype, read_shapes, with_ms
@@ -48,7 +49,9 @@ class Request:
         """The shapes asked for. If no layer is named, those of `default`."""
         ms = self.ms or paddle_ms()
         if self.model is not None:
-            return self._of_model(self.model, ms)
+            layers = self.model_layers()
+            check_count(len(ms) * len(layers))
+            return [Shape.checked(m * x.m, x.k, x.n, *x.form) for x in layers for m in ms]
         variant = asked_variant(self.bias, self.scales or SCALES[0], self.groups, self.experts)
         if self.shapes_file is not None:
             return read_shapes(cache_path(self.shapes_file), self.ms, self.dtype, variant)
@@ -58,28 +61,35 @@ class Request:
         default = default or grid(DEFAULT_MS, DEFAULT_LAYERS, *form)
         return with_ms(of_dtype(default, self.dtype, "the recording"), self.ms)
 
-    def _of_model(self, model: str, ms: list[int]) -> list[Shape]:
-        """Routed int8 experts are also grouped problems, with a row for each choice of M tokens."""
+    def model_layers(self) -> dict[Shape, list[str]]:
+        """The model's shapes for one token, each with the names of the layers that have it.
+
+        Routed int8 experts are also grouped problems, with a row for each of the token's choices.
+        """
+        if self.model is None:
+            return {}
         dtype = self.dtype and dtype_name(self.dtype)
         layers, routed, mixture = model_gemms(
-            model, self.tp or 1, self.lm_head, self.separate, dtype
+            self.model, self.tp or 1, self.lm_head, self.separate, dtype
         )
         has_floats = any(layer.format != INT8 for layer in layers)
         forms = {layer: self._form(layer, has_floats) for layer in layers}
-        shapes = grid(ms, ((layer.k, layer.n, *form) for layer, form in forms.items()))
-        grouped = [(x.k, x.n) for x in routed if forms[x] == checked_form("int8")]
-        if not grouped:
-            return shapes
-        if mixture is None:
+        named: dict[Shape, list[str]] = defaultdict(list)
+        for layer, form in forms.items():
+            named[Shape(1, layer.k, layer.n, *form)].append(names.kind(layer.name))
+        grouped = [layer for layer in routed if forms[layer] == checked_form("int8")]
+        if mixture:
+            variant = str(Variant(experts=mixture.experts))
+            for x in grouped:
+                named[Shape(mixture.top_k, x.k, x.n, variant=variant)].append(names.kind(x.name))
+        elif grouped:
             remedy = "its config does not say how many a token chooses, or of how many"
             warnings.warn(
-                f"{model}: experts are tuned only as dense layers, as {remedy}",
+                f"{self.model}: experts are tuned only as dense layers, as {remedy}",
                 CacheWarning,
                 stacklevel=3,
             )
-            return shapes
-        slots = [m * mixture.top_k for m in ms]
-        return shapes + grid(slots, grouped, "int8", "", str(Variant(experts=mixture.experts)))
+        return dict(named)
 
     def _form(self, layer: Layer, has_floats: bool) -> tuple[str, str, str]:
         bias, scales = self.bias or layer.has_bias, self.scales or layer.format.tuned_scales

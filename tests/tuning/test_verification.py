@@ -1,6 +1,8 @@
 """`lttune verify`, with a recording in place of the GPU's timings."""
 
 import json
+import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,8 +15,9 @@ from lttune.cli import main
 from lttune.core.plan import KernelPlan
 from lttune.tuning.backends.replay import ReplayBackend
 from lttune.tuning.backends.trials import WRONG_OUTPUT
-from tests.cache.samples import write_cache
+from tests.cache.samples import dequant, entry, write_cache
 from tests.tuning.recordings import DEFAULT, FAST, FASTEST, H100, SHAPE, trial, write_trials
+from tests.workloads.models.test_models import TINY
 
 CACHE, RECORDING = Path("cache.csv"), Path("recording.csv")
 
@@ -137,3 +140,78 @@ def test_json_is_all_of_stdout_and_leaves_the_status_alone(best, verify, us, sta
     assert (found["ok"], found["rows_checked"], found["cublaslt"]) == (not status, 1, "13.1.0")
     failures = [(f["verdict"], f["detail"][:13], f["row"]["plan"]) for f in found["failures"]]
     assert failures == [("slower", "it takes 1.10", str(FAST))] * status
+
+
+# On two GPUs: query, key and value, the attention's output, gate and up, and down.
+LAYERS = [(64, 96), (32, 64), (64, 100), (50, 64)]
+MODEL = "--model", "my model", "--tp", "2"
+
+
+def write_model(**fields):
+    Path("my model").mkdir()
+    Path("my model/config.json").write_text(json.dumps(json.loads(TINY) | fields))
+
+
+def test_a_layer_without_rows_fails_until_the_printed_command_has_run(verify):
+    write_model()
+    recording = write_trials(RECORDING, [trial(DEFAULT, 10, (4, *layer)) for layer in LAYERS])
+    rows = lttune.tune([(4, *layer) for layer in LAYERS[1:3]], replay=recording)
+    verify(rows, recording, 0)
+    result = verify(None, recording, 1, *MODEL)
+    assert result.stdout.splitlines() == [
+        "missing  int8 K=64 N=96: no rows for model.layers.*.self_attn.q_proj+k_proj+v_proj",
+        "missing  int8 K=50 N=64: no rows for model.layers.*.mlp.down_proj",
+    ]
+    message, _, command = result.stderr.splitlines()[-1].partition(". Add them with: ")
+    assert message == "Error: no rows for 2 of the model's 4 layers"
+
+    found = json.loads(verify(None, recording, 1, *MODEL, "--json").stdout)
+    assert (found["ok"], found["failures"], found["tune_command"]) == (False, [], command)
+    assert [(layer["k"], layer["n"]) for layer in found["missing_layers"]] == LAYERS[::3]
+    assert found["missing_layers"][1]["names"] == ["model.layers.*.mlp.down_proj"]
+
+    tuning = [*shlex.split(command)[1:], "--m", "4", "--replay", str(recording)]
+    assert CliRunner().invoke(main, tuning).exit_code == 0
+    assert "Every layer of my model has rows" in verify(None, recording, 0, *MODEL).stderr
+    assert verify(None, recording, 1, *MODEL, "--separate").stdout.count("missing") == 2
+
+
+FP8_ROWS = "gemm", "float8_e4m3fn", "bfloat16", "constant_weights_row_scales"
+EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
+EXPERTS["num_key_value_heads"] = 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "flags", "missing"),
+    [
+        (dequant("float16", "constant_weights"), {}, "", []),
+        (FP8_ROWS, {}, "", ["int8"] * 4),
+        (FP8_ROWS, {}, "--dtype fp8", ["float8_e4m3fn"] * 4),
+        (FP8_ROWS, {}, "--dtype fp8 --scales row", []),
+        (dequant(), EXPERTS, "", ["int8 experts4"] * 2),
+    ],
+)
+def test_only_rows_of_a_layers_own_dtype_and_variant_count(verify, kind, fields, flags, missing):
+    write_model(**fields)
+    rows = [entry(1, *layer, kind=kind) for layer in LAYERS]
+    stdout = verify(rows, gpu(), 1, *MODEL, *flags.split()).stdout
+    assert re.findall(r"missing  (.*) K=", stdout) == missing
+
+
+@pytest.mark.parametrize(
+    ("fields", "op"), [({}, "--op gemm_dequant "), (EXPERTS, "")], ids=["dense", "experts"]
+)
+def test_the_command_asks_for_rows_like_the_others(verify, fields, op):
+    write_model(**fields, vocab_size=1000)
+    rows = [entry(kind=dequant("float16", "constant_weights"))]
+    stderr = verify(rows, gpu(), 1, *MODEL, "--lm-head").stderr
+    assert "1 of 1 rows failed" in stderr
+    assert stderr.endswith(
+        f"lttune tune --model 'my model' --tp 2 --lm-head {op}"
+        "--out-dtype float16 --constant-weights -o cache.csv\n"
+    )
+
+
+@pytest.mark.parametrize("flags", ["--tp 2", "--dtype fp8", "--model llama"])
+def test_a_models_options_are_checked(best, verify, flags):
+    assert "model" in verify([best], RECORDING, 2, *flags.split()).stderr

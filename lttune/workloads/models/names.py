@@ -144,7 +144,8 @@ def _fuse(siblings: dict[str, Layer], roles: Sequence[str]) -> None:
         for role in roles[1:]:
             del siblings[role]
         n, has_bias = sum(part.n for part in parts), any(part.has_bias for part in parts)
-        siblings[roles[0]] = replace(parts[0], n=n, has_bias=has_bias)
+        name = "+".join([parts[0].name, *(part.name.rpartition(".")[2] for part in parts[1:])])
+        siblings[roles[0]] = replace(parts[0], name=name, n=n, has_bias=has_bias)
 
 
 def _family_and_role(name: str) -> tuple[str, str]:
