@@ -5,7 +5,6 @@ moment, calls it and drops it. In bfloat16, the rest of a model would add as muc
 """
 
 import copy
-import warnings
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -14,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lttune.torch import convert
-from lttune.torch.layers.module import Int8Module
+from lttune.torch import selection
 
 # It takes a float32 layer, and returns what runs in its place.
 Format = Callable[[Any], Callable[..., Tensor]]
@@ -72,16 +70,6 @@ def _linear_in_steps(layer: nn.Linear, x: Tensor) -> Tensor:
     return y if layer.bias is None else y.add_(layer.bias.to(x.device))
 
 
-def _converted_names(model: nn.Module, skip: Collection[str]) -> list[str]:
-    """Ask `convert` itself, with a twin whose parameters have one element each."""
-    small = {id(p): nn.Parameter(p.new_ones([1] * p.dim()), False) for p in model.parameters()}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"only \d+% ")  # The twin's share means nothing.
-        twin = convert(copy.deepcopy(model, small), skip=skip, rotate=False)
-    modules = twin.named_modules(remove_duplicate=False)
-    return [name for name, module in modules if isinstance(module, Int8Module)]
-
-
 def _is_layer(module: nn.Module) -> bool:
     own = list(module.parameters(recurse=False))
     is_alone = len(own) == len(list(module.parameters())) and not list(module.buffers())
@@ -90,7 +78,7 @@ def _is_layer(module: nn.Module) -> bool:
 
 def install(model: nn.Module, skip: Collection[str], device: torch.device) -> dict[str, StandIn]:
     """Returns the stand-ins of the layers that `convert` would replace, by name."""
-    names = _converted_names(model, skip)
+    names = selection.select(model, selection.matching(model, skip)).swapped
     size_bytes = sum(p.nbytes for p in model.parameters())
     fits = device.type == "cpu" or size_bytes < _MAX_GPU_SHARE * torch.cuda.mem_get_info(device)[0]
     modules = model.named_modules(remove_duplicate=False)

@@ -12,6 +12,8 @@ FAMILIES = {
     "LlamaForCausalLM": _LLAMA,
     "MixtralForCausalLM": _LLAMA | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "GPT2LMHeadModel": _SIZES | {"hidden_size": 16, "n_inner": 72, "n_positions": 8},
+    "BertForMaskedLM": _SIZES
+    | {"hidden_size": 16, "intermediate_size": 72, "max_position_embeddings": 8},
 }
 # The keywords of Int8Linear for each kind of activations.
 SCHEMES = (
@@ -86,4 +88,5 @@ CONVERTED = {
     "gpt2-rotated": lambda: convert(transformer("GPT2LMHeadModel"), rotate=True),
     "experts": lambda: plain("MixtralForCausalLM"),
     "experts-rotated": rotated_experts,
+    "bert": lambda: plain("BertForMaskedLM"),  # It has a layer outside its blocks.
 }

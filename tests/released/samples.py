@@ -23,10 +23,10 @@ from lttune.torch import Int8Linear, load, save
 from tests.released import models
 
 STATE_DICTS = ("plain", "rotated", "bfloat16", "schemes", "block-fused", "gpt2", "gpt2-rotated")
-STATE_DICTS += ("experts", "experts-rotated")
+STATE_DICTS += ("experts", "experts-rotated", "bert")
 PICKLES = ("plain", "rotated", "bfloat16", "schemes", "block-fused", "block-glued", "llama-fused")
-PICKLES += ("llama-glued", "gpt2", "experts")
-CHECKPOINTS = ("llama", "llama-rotated", "gpt2", "experts", "experts-rotated")
+PICKLES += ("llama-glued", "gpt2", "experts", "bert")
+CHECKPOINTS = ("llama", "llama-rotated", "gpt2", "experts", "experts-rotated", "bert")
 _TOKENS = torch.tensor([[2, 7, 4, 3]])
 _CHOICES = torch.tensor([[0, 1], [1, 0]]), torch.tensor([[0.75, 0.25], [0.5, 0.5]])
 

@@ -12,6 +12,13 @@ import lttune
 from lttune.torch import Int8Linear, convert
 from tests.torch.models import FAMILIES, error, from_hub, int8_names, logits, tiny, transformers
 
+SMALL_LAYERS = {
+    "BertForMaskedLM": 1,  # Before the head.
+    "DistilBertForSequenceClassification": 1,
+    "FalconMambaForCausalLM": 1,  # Each block's dt_proj, whose K is 4.
+    "MambaForCausalLM": 2,
+}
+
 
 def model():
     shared = nn.Linear(8, 8)
@@ -124,15 +131,16 @@ def test_hooks_carry_over_and_can_still_be_removed():
 
 
 @pytest.mark.filterwarnings("ignore:only")
-@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize(("rotate", "small"), [(False, True), (True, True), (True, False)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_stays_right_and_takes_float_weights_later(family, rotate):
-    floats, converted = tiny(family), convert(tiny(family), rotate=rotate)
+def test_a_family_stays_right_and_takes_float_weights_later(family, rotate, small):
+    floats, converted = tiny(family), convert(tiny(family), rotate=rotate, small=small)
     y = logits(converted)
     assert 0 < error(y, logits(floats)) < 0.04
     linears = [m for m in converted.modules() if isinstance(m, nn.Linear | transformers.Conv1D)]
     linears = [module for module in linears if not isinstance(module, Int8Linear)]
-    assert sum("Router" not in type(module).__name__ for module in linears) == 1  # The head.
+    left = 1 + (0 if small else SMALL_LAYERS.get(family, 0))  # One is the head.
+    assert sum("Router" not in type(module).__name__ for module in linears) == left
     for name in int8_names(converted):
         converted.get_submodule(name).weight.zero_()
     converted.load_state_dict(floats.state_dict())
@@ -172,7 +180,7 @@ TEXT = "The harbour was quiet that morning, and the boats lay still on the grey 
     ("kind", "name", "layers", "most_kl"),
     [
         ("AutoModelForCausalLM", "openai-community/gpt2", 48, 0.003),
-        ("AutoModelForMaskedLM", "google-bert/bert-base-uncased", 73, 0.01),
+        ("AutoModelForMaskedLM", "google-bert/bert-base-uncased", 72, 0.01),
         ("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", 210, 0.01),
     ],
 )

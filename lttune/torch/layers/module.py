@@ -119,7 +119,14 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
         migration.upgrade_layer(self)
 
 
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        remedy = "of a pipeline, give a part such as pipeline.transformer"
+        raise ArgumentError(f"model must be an nn.Module, not a {type(model).__name__}; {remedy}")
+
+
 def layers_of(model: nn.Module) -> dict[str, Int8Module]:
+    check_module(model)
     found = {name: each for name, each in model.named_modules() if isinstance(each, Int8Module)}
     if not found:
         raise ArgumentError("model has no Int8Linear layer; call lttune.torch.convert first")

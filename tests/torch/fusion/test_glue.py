@@ -25,7 +25,7 @@ BLOCKS = {
     **dict.fromkeys(("Olmo2", "Olmo3"), LIKE_OLMO),
     **dict.fromkeys(("Mixtral", "Qwen3Moe", "Olmoe", "GraniteMoe"), (NORMED_QKV, OUT)),
     **dict.fromkeys(("Phimoe", "FlexOlmo"), (QKV, OUT)),
-    "Qwen2Moe": [NORMED_QKV, OUT, (176, False, "silu"), OUT, (1, False, "")],
+    "Qwen2Moe": [NORMED_QKV, OUT, (176, False, "silu"), OUT],
     "Llama4": [QKV, OUT, (176, False, "silu"), OUT],
     **dict.fromkeys(("OPT", "Bert", "Roberta", "XLMRoberta", "DistilBert", "ViT"), ENCODER),
 }
