@@ -5,21 +5,21 @@
 //
 // A row of x and out is a "token", and a column of out is a "channel". Each channel has a row of
 // w or, with a GATE, two: row n is its gate and row N + n its up. The value before the cast is then
-// GATE(gate's value) * up's value.
+// GATE(gate's value) * up's value. Without a gate, it is ACTIVATION(the value).
 //
 // The kernels move TokenTerms and ChannelTerms about without looking inside, so a new term of
 // lttune/core/call.py needs a change to this file alone.
 #pragma once
 
 #include "common/term.cuh"
-#include "gemm/gates.cuh"
+#include "gemm/activations.cuh"
 
 using Sum = SUM;
 constexpr Dtype kInDtype = Dtype::IN_DTYPE, kOutDtype = Dtype::OUT_DTYPE;
 constexpr bool kIsInt8 = kInDtype == Dtype::int8;
 constexpr bool kOutIsHalf = kOutDtype == Dtype::float16 || kOutDtype == Dtype::bfloat16;
-constexpr Gate kGate = Gate::GATE;
-constexpr int kRowsPerChannel = kGate == Gate::none ? 1 : 2;
+constexpr Activation kGate = Activation::GATE;
+constexpr int kRowsPerChannel = kGate == Activation::none ? 1 : 2;
 
 struct Gemm {
   const int8_t *x, *w;
@@ -99,8 +99,8 @@ template <class SumOfRow>
 __device__ inline float dequantize(SumOfRow sum, const TokenTerms& token,
                                    const ChannelTerms& channel) {
   const auto value = [&](int i) { return scaled(sum(i), token, channel.rows[i]); };
-  if constexpr (kGate == Gate::none) {
-    return value(0);
+  if constexpr (kGate == Activation::none) {
+    return activated<Activation::ACTIVATION>(value(0));
   } else {
     return __fmul_rn(activated<kGate>(value(0)), value(1));
   }

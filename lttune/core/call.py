@@ -15,7 +15,7 @@ from lttune.core.variant import Variant
 
 # No plan asks for more alignment than this, and fresh arrays have it.
 FULL_ALIGNMENT = 256
-# The activations of cuda_src/gemm/gates.cuh.
+# The activations of cuda_src/gemm/activations.cuh.
 GATES = ("silu", "gelu", "gelu_tanh")
 
 _T = TypeVar("_T")
@@ -42,6 +42,8 @@ class Operands(NamedTuple, Generic[_T]):
     normed: _T = _ABSENT  # Where that norm's floats go, if they are wanted.
     residual: _T = _ABSENT  # What is added to x before that norm.
     sums: _T = _ABSENT  # Where their sum goes.
+    norm_bias: _T = _ABSENT  # Of a LayerNorm in that place.
+    quantized: _T = _ABSENT  # A linear layer's quantised x, if its siblings share it.
 
 
 def addresses(**given: int) -> Operands[int]:
@@ -96,6 +98,7 @@ class Call(NamedTuple):
     w_alignment_bytes: int = FULL_ALIGNMENT
     out_alignment_bytes: int = FULL_ALIGNMENT
     gate: str = ""  # One of GATES. w's rows are then gates and ups, and out has N / 2 columns.
+    activation: str = ""  # One of GATES, for a call without a gate.
 
     @classmethod
     def dense(cls, problem: Problem) -> "Call":

@@ -44,6 +44,17 @@ class Prologue(NamedTuple):
     norm_adds_one: bool = False  # To its weight, as Gemma's does.
     residual: Any = None  # Like x, to which it is added before the norm.
     constant_weights: bool = False  # The GEMM may fetch them while earlier kernels still run.
+    keeps_norm: bool = False  # Its floats are returned too, in the place of the residual's sum.
+    # These make it a LayerNorm. Its weight and bias may be [samples, 1, ..., K], for x's samples.
+    norm_centers: bool = False
+    norm_bias: Any = None
+    # Siblings quantise x once. The first returns that last, and the others take it as `quantized`.
+    keeps_quantized: bool = False
+    quantized: Any = None
+
+    @property
+    def returns_floats(self) -> bool:
+        return self.keeps_norm or self.residual is not None
 
 
 class Epilogue(NamedTuple):
@@ -51,6 +62,7 @@ class Epilogue(NamedTuple):
 
     bias: Any = None
     gate: str = ""
+    activation: str = ""  # Of the result itself, without a gate.
 
 
 NO_PROLOGUE, NO_EPILOGUE = Prologue(), Epilogue()

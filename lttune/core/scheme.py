@@ -47,5 +47,10 @@ def rotation_of(rotate: bool | int | None, usual: int = 64) -> int:
     return int(rotation)
 
 
+def quantized_length(k: int) -> int:
+    """The bytes that a token takes once it is quantised, with its scale and its zero point."""
+    return padded_length(k) + 8
+
+
 def padded_length(k: int) -> int:
     return k + -k % ROW_BYTES

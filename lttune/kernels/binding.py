@@ -37,6 +37,7 @@ def gemm_build(call: Call, source: str, **macros: int | str) -> Build:
         sum=_SUMS.get(call.dtype, "float"),
         out_dtype=call.out_dtype,
         gate=call.gate or "none",
+        activation=call.activation or "none",
         whole_vectors=int(call.out_is_aligned),
         **macros,
     )

@@ -16,7 +16,7 @@ from lttune.kernels.binding import term_fields
 PIECE, _MOST_HELD = 8, 4  # As in pieces.cuh and quantize.cu.
 _PREFETCH_BYTES_PER_SM = 32 * 1024  # Three times as much is slower than none.
 _STATIC_TERMS = ("x_scale", "x_zero_point")
-_INPUTS = ("x", "norm_weight", "residual")
+_INPUTS = ("x", "norm_weight", "norm_bias", "residual")
 _ARRAYS = (*_INPUTS, "values", "scales", "zero_points", "sums", "normed", "ranges")
 _MAX_RANGES = 256
 # The scratch memory of a range for the whole tensor.
@@ -27,11 +27,15 @@ Launch = Callable[[int, tuple[int, ...]], None]
 
 
 class Norm(NamedTuple):
-    """An RMSNorm."""
+    """An RMSNorm or, if it `centers`, a LayerNorm."""
 
     eps: float
     adds_one: bool = False  # To its weight.
-    is_kept: bool = False  # Its floats are stored too.
+    is_kept: bool = False  # Its floats are stored too, in the place of the residual's sum.
+    centers: bool = False
+    samples: int = 1  # They share out the tokens, and each has a row of the weight and the bias.
+    weight_stride: int = 0
+    bias_stride: int | None = None  # If it has one.
 
 
 class QuantizeCall(NamedTuple):
@@ -57,17 +61,22 @@ def load_width(dtype: str, alignment_bytes: int, *sizes: int) -> int:
 
 def _max_threads(call: QuantizeCall) -> int:
     """With 1,024, a norm and a wide rotation would not fit in a thread's registers."""
+    if call.norm and call.norm.centers:
+        return 512
     return 768 if call.norm and call.scheme.rotation == WIDE_ROTATION else 1024
 
 
 @for_any_m
 def build(call: QuantizeCall) -> Build:
-    sizes, norm = (call.k, call.x_stride, call.residual_stride or 0), call.norm or Norm(0)
+    norm = call.norm or Norm(0)
+    strides = call.x_stride, call.residual_stride or 0, norm.weight_stride, norm.bias_stride or 0
     return Build.of(
         "operands/quantize",
         in_dtype=call.dtype,
-        width=load_width(call.dtype, call.alignment_bytes, *sizes),
+        width=load_width(call.dtype, call.alignment_bytes, call.k, *strides),
         norm=int(call.norm is not None),
+        centers=int(norm.centers),
+        norm_bias=int(norm.bias_stride is not None),
         norm_adds_one=int(norm.adds_one),
         keeps_norm=int(norm.is_kept),
         residual=int(call.residual_stride is not None),
@@ -127,7 +136,7 @@ def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
     """`arrays` names those whose addresses each launch gives."""
     block = _threads(gpu, call), _reserved_bytes(gpu, call)
     function = Function(gpu, build(call), *block, dependent=True)
-    range_count = min(call.m, _MAX_RANGES)
+    range_count, norm = min(call.m, _MAX_RANGES), call.norm or Norm(0)
     late = tuple([f"{name}.data" if name in _STATIC_TERMS else name for name in arrays])
     fields: dict[str, float] = {name: 0 for name in _ARRAYS if name not in arrays}
     fields |= term_fields(_STATIC_TERMS, call.terms) | {
@@ -138,7 +147,10 @@ def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
         "k": call.k,
         "range_count": range_count,
         "constant_weights": call.constant_weights,
-        "norm_eps": call.norm.eps if call.norm else 0,
+        "norm_eps": norm.eps,
+        "sample_tokens": call.m // norm.samples,
+        "norm_weight_stride": norm.weight_stride,
+        "norm_bias_stride": norm.bias_stride or 0,
         "rows_ahead": _rows_ahead(gpu, call),
     }
     quantize = function.launcher(call.m, late, fields)

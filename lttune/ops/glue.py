@@ -44,15 +44,33 @@ def _check_values_dtype(given: Arguments, dtype: str, scheme: Scheme) -> None:
         raise ArgumentError(f"{FP8} needs sm_{driver.FIRST_ARCH_WITH_FP8} or later, not sm_{arch}")
 
 
+def _norm_rows(given: Arguments, name: str, x: Array, norm: Norm) -> Array:
+    """As [samples, K]. A lone row has the stride 0, so that it serves every sample."""
+    array, k = given.array(name, (x.dtype,)), x.shape[1]
+    has_form = array.shape[-1:] == (k,) and (norm.centers or len(array.shape) == 1)
+    if not has_form or (k > 1 and array.strides[-1] != 1):
+        raise ArgumentError(f"{name} must be {k} adjacent values, as a row of x is")
+    samples = max(1, math.prod(array.shape[:-1]))
+    return array._replace(shape=(samples, k), strides=(array.strides[0] * (samples > 1), 1))
+
+
 def _with_norm(given: Arguments, x: Array, call: QuantizeCall, norm: Norm) -> QuantizeCall:
     if call.scheme.static or call.scheme.per_tensor:
         raise ArgumentError("a norm needs a dynamic scale for each token")
     if not 0 <= norm.eps <= 1:
         raise ArgumentError(f"eps must be from 0 to 1, not {norm.eps}")
-    weight = given.array("norm_weight", (x.dtype,))
-    if weight.shape != (call.k,) or (call.k > 1 and weight.strides != (1,)):
-        raise ArgumentError(f"norm_weight must be {call.k} adjacent values, as a row of x is")
-    call = call._replace(norm=norm, alignment_bytes=min(x.alignment_bytes, weight.alignment_bytes))
+    weight = _norm_rows(given, "norm_weight", x, norm)
+    bias = _norm_rows(given, "norm_bias", x, norm) if given.has("norm_bias") else None
+    arrays = [weight, bias] if bias else [weight]
+    samples = max(rows.shape[0] for rows in arrays)
+    norm = norm._replace(
+        samples=samples,
+        weight_stride=weight.strides[0],
+        bias_stride=bias.strides[0] if bias else None,
+    )
+    call = call._replace(
+        norm=norm, alignment_bytes=min(each.alignment_bytes for each in (x, *arrays))
+    )
     if not given.has("residual"):
         return call
     if (residual := given.matrix("residual", (x.dtype,))).shape != x.shape:

@@ -17,6 +17,7 @@ from lttune.core.layer import (
     Weight,
     parts_of,
 )
+from lttune.core.scheme import quantized_length
 from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind, Layout, dense_strides
 from lttune.errors import ArgumentError
@@ -30,8 +31,10 @@ from lttune.runtime.ready import Ready
 _ALIGNED: Operands[int] = Operands._make([FULL_ALIGNMENT] * len(Operands._fields))
 _PLACES = {name: place for place, name in enumerate(Operands._fields)}
 _X, _W, _OUT, _W_SCALE = (_PLACES[name] for name in ("x", "w", "out", "w_scale"))
-_NORM_WEIGHT, _NORMED = _PLACES["norm_weight"], _PLACES["normed"]
-_RESIDUAL, _SUMS = _PLACES["residual"], _PLACES["sums"]
+_NORM_WEIGHT, _NORM_BIAS, _NORMED = (_PLACES[n] for n in ("norm_weight", "norm_bias", "normed"))
+_RESIDUAL, _SUMS, _QUANTIZED = (_PLACES[name] for name in ("residual", "sums", "quantized"))
+# The quantising kernel reads these a piece at a time, so their alignment counts.
+_FLOATS = "x", "norm_weight", "norm_bias", "residual"
 # For each part, where its arrays are in it and among the operands.
 _IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE = (
     [(field, _PLACES[name]) for field, name in enumerate(part._fields) if name in _PLACES]
@@ -88,48 +91,70 @@ def _most_rows(x: Layout) -> Layout | None:
 
 @lru_cache(maxsize=1024)
 def _layer_calls(
-    form: _Form, x: Layout, offset: int, prologue: Prologue, epilogue: Any, keeps_norm: bool
+    form: _Form, x: Layout, offset: int, prologue: Prologue, epilogue: Any
 ) -> tuple[QuantizeCall, Call]:
     parts = Weight(*form.weight), prologue, Epilogue(*epilogue or ())
     fields = {name: value for part in parts for name, value in part._asdict().items()}
     layouts = {name: fields[name] for name in fields.keys() & _PLACES.keys()}
-    operands = Operands(x=x, out=None, normed=x if keeps_norm else None, **layouts)
+    operands = Operands(x=x, out=None, **layouts)
     floats_bytes = math.gcd(offset, 16)
-    floats = dict.fromkeys(("x", "norm_weight", "residual"), floats_bytes)
+    floats = dict.fromkeys(_FLOATS, floats_bytes)
     alignments = _ALIGNED._replace(w=form.alignment_bytes, **floats)
     return linear_calls(Arguments(form.kind, operands, alignments), *parts)
 
 
+def _check_sizes(sizes: tuple[int, ...], prologue: Prologue) -> None:
+    """What depends on x's leading dimensions."""
+    by_sample = [(count, *[1] * (len(sizes) - 2), sizes[-1]) for count in (1, *sizes[:-1][:1])]
+    allowed = {"residual": [sizes], "quantized": [(*sizes[:-1], quantized_length(sizes[-1]))]}
+    if prologue.norm_centers:
+        allowed |= {name: [sizes[-1:], *by_sample] for name in ("norm_weight", "norm_bias")}
+    for name, shapes in allowed.items():
+        if (layout := getattr(prologue, name)) and layout[0] not in shapes:
+            raise ArgumentError(f"{name} must be {list(shapes[-1])}, not {list(layout[0])}")
+
+
 @kept_until_reload
 def _prepare_linear(
-    in_use: CacheInUse, form: _Form, x: Layout, offset: int, described: Any, *rest: Any
+    in_use: CacheInUse, form: _Form, x: Layout, offset: int, described: Any, epilogue: Any
 ) -> tuple[Any, ...] | None:
     """None if the rows of x or of the residual must be copied first."""
     (sizes, _, dtype, device), prologue = x, Prologue(*described or ())
     if (rows := _most_rows(x)) is None:
         return None
+    _check_sizes(sizes := tuple(sizes), prologue)
     if residual := prologue.residual:
-        if residual[0] != sizes:
-            raise ArgumentError(f"residual must be {list(sizes)}, not {list(residual[0])}")
-        if (prologue := prologue._replace(residual=_most_rows(residual))).residual is None:
+        prologue = prologue._replace(residual=_most_rows(residual))
+        if prologue.residual is None:
             return None
-    m, (first, call) = math.prod(sizes[:-1]), _layer_calls(form, rows, offset, prologue, *rest)
-    operation, shape = LINEAR[call.dtype](QuantizeCall(m, *first[1:])), (*sizes[:-1], call.channels)
+    if is_given := prologue.quantized is not None:
+        prologue = prologue._replace(quantized=rows)  # So that one check still serves every M.
+    m, (first, call) = math.prod(sizes[:-1]), _layer_calls(form, rows, offset, prologue, epilogue)
+    operation = LINEAR[call.dtype](QuantizeCall(m, *first[1:]), prologue.keeps_quantized, is_given)
     ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
-    second = _SUMS if residual else _NORMED if first.norm and first.norm.is_kept else None
-    return ready, second, *((each, dense_strides(each), dtype) for each in (shape, tuple(sizes)))
+
+    def empty(length: int, dtype: Any = dtype) -> tuple[Any, ...]:
+        return (shape := (*sizes[:-1], length)), dense_strides(shape), dtype
+
+    more = [(_NORMED if prologue.keeps_norm else _SUMS, empty(call.k))] * prologue.returns_floats
+    if prologue.keeps_quantized:
+        more.append((_QUANTIZED, empty(quantized_length(call.k), form.kind.dtype("int8"))))
+    return ready, empty(call.channels), tuple(more)
 
 
 def _run(kind: ArrayKind, prepared: tuple[Any, ...], at: list[int]) -> Any:
-    ready, second_place, output, like_x = prepared
+    ready, output, more = prepared
     if not kind.is_current(ready.gpu.index):
         with kind.made_current(ready.gpu):
             return _run(kind, prepared, at)
-    at[_OUT] = kind.address(out := kind.empty(*output))
-    if second_place:
-        at[second_place] = kind.address(second := kind.empty(*like_x))
+    at[_OUT] = kind.address(results := kind.empty(*output))
+    if more:
+        results = (results,)
+        for place, allocation in more:
+            at[place] = kind.address(array := kind.empty(*allocation))
+            results += (array,)
     launch(kind, ready, tuple.__new__(Operands, at))
-    return (out, second) if second_place else out
+    return results
 
 
 def _look_up(
@@ -139,7 +164,6 @@ def _look_up(
     prologue: Prologue,
     epilogue: Epilogue,
     in_use: CacheInUse,
-    keeps_norm: bool = False,
 ) -> tuple[tuple[Any, ...] | None, list[int]]:
     """What is prepared for the call, and its addresses.
 
@@ -153,8 +177,8 @@ def _look_up(
     first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
     last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
     at[_X] = address(x)
-    offset = (at[_X] | at[_NORM_WEIGHT] | at[_RESIDUAL]) % 16
-    return _prepare_linear(in_use, form, kind.layout(x), offset, first, last, keeps_norm), at
+    offset = (at[_X] | at[_NORM_WEIGHT] | at[_NORM_BIAS] | at[_RESIDUAL]) % 16
+    return _prepare_linear(in_use, form, kind.layout(x), offset, first, last), at
 
 
 def linear(
@@ -164,15 +188,14 @@ def linear(
     prologue: Prologue,
     epilogue: Epilogue,
     cache: str = "",
-    keeps_norm: bool = False,
 ) -> Any:
     """`lttune.torch.linear.linear` on a GPU."""
     in_use = cache or cache_in_use(None)
-    prepared, at = _look_up(kind, x, weight, prologue, epilogue, in_use, keeps_norm)
+    prepared, at = _look_up(kind, x, weight, prologue, epilogue, in_use)
     if prepared is None:
         if prologue.residual is not None:
             prologue = prologue._replace(residual=prologue.residual.contiguous())
-        return linear(kind, x.contiguous(), weight, prologue, epilogue, cache, keeps_norm)
+        return linear(kind, x.contiguous(), weight, prologue, epilogue, cache)
     return _run(kind, prepared, at)
 
 
@@ -187,6 +210,8 @@ def linear_by_key(
     """The same, from the values of `FIELDS`. Calls with one `key` may differ only in addresses."""
     address, in_use = kind.address, cache or cache_in_use(None)
     at = [0 if array is None else address(array) for array in _as_operands((None, x, *values))]
-    slot = _slot(key, in_use, at[_W] % 16, (at[_X] | at[_NORM_WEIGHT] | at[_RESIDUAL]) % 16)
+    slot = _slot(
+        key, in_use, at[_W] % 16, (at[_X] | at[_NORM_WEIGHT] | at[_NORM_BIAS] | at[_RESIDUAL]) % 16
+    )
     slot[0] = prepared = slot[0] or _look_up(kind, x, *parts_of(values), in_use)[0]
     return _run(kind, prepared, at) if prepared else linear(kind, x, *parts_of(values), cache)

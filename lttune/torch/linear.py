@@ -1,5 +1,6 @@
 """The int8 linear function, and the operator that stands for it in a traced program."""
 
+import importlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lttune.core.call import Operands
 from lttune.core.layer import FIELDS, NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue, Weight, parts_of
+from lttune.core.scheme import quantized_length
 from lttune.cuda.arrays import kind_of
 from lttune.runtime.linear import linear as linear_on_gpu
 from lttune.runtime.linear import linear_by_key
@@ -24,13 +26,11 @@ def linear(
     prologue: Prologue = NO_PROLOGUE,
     epilogue: Epilogue = NO_EPILOGUE,
     cache: str = "",
-    keeps_norm: bool = False,
 ) -> Any:
     """Quantise x [..., K], multiply it by the weight, and return x's dtype, or autocast's.
 
-    `cache` names a file, or is empty. With a residual, its sum with x is returned too; with
-    `keeps_norm`, an eager call also returns the norm's floats. Only a call without a norm or a gate
-    has a gradient.
+    `cache` names a file, or is empty. What the prologue keeps is returned after the result. Only a
+    call with no more than a bias has a gradient.
     """
     if _is_autocast():
         x = autocast(x)
@@ -40,14 +40,14 @@ def linear(
         op, arguments = operator_call(x, cache, weight, prologue, epilogue)
         return op(*arguments)
     if x.is_cpu and weight.w.is_cpu:
-        return plain.linear(x, weight, prologue, epilogue, keeps_norm)
-    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache, keeps_norm)
+        return plain.linear(x, weight, prologue, epilogue)
+    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache)
 
 
 def operator_call(x: Any, cache: str, *parts: Any) -> tuple[Any, tuple[Any, ...]]:
     """The operator for a weight, a prologue and an epilogue, and its arguments."""
     weight, prologue, epilogue = parts
-    op = LINEAR if prologue.residual is None else LINEAR_AND_SUMS
+    op = LINEAR_AND_MORE if prologue.returns_floats or prologue.keeps_quantized else LINEAR
     return op, (x, cache, *weight, *prologue, *epilogue)
 
 
@@ -68,9 +68,15 @@ def run_compiled(key: Hashable, x: Tensor, cache: str, *values: Any) -> Any:
 
 
 def _fake(x: Tensor, _cache: str, *values: Any) -> Any:
+    """Every tracer comes here. So Inductor has our pass in time, and no eager program loads it."""
+    if torch.__version__ >= "2.11":
+        importlib.import_module("lttune.torch.graph.inductor").install()
     weight, prologue, epilogue = parts_of(values)
     y = x.new_empty(*x.shape[:-1], weight.w.shape[0] // (2 if epilogue.gate else 1))
-    return y if prologue.residual is None else (y, x.new_empty(x.shape))
+    more = [x.new_empty(x.shape)] if prologue.returns_floats else []
+    if prologue.keeps_quantized:
+        more.append(x.new_empty(*x.shape[:-1], quantized_length(x.shape[-1]), dtype=torch.int8))
+    return [y, *more] if more else y
 
 
 def _of_x(of_y: Tensor, w: Tensor, w_scale: Tensor, rotation: int) -> Tensor:
@@ -97,8 +103,6 @@ _DEFAULTS = Weight._field_defaults | Prologue._field_defaults | Epilogue._field_
 _TYPES = ("Tensor?" if n in Operands._fields else type(_DEFAULTS[n]).__name__ for n in FIELDS)
 _ARGUMENTS = f"(Tensor x, str cache, {', '.join(map('{} {}'.format, _TYPES, FIELDS))})"
 LINEAR = operator("int8_linear", _real, _fake, f"{_ARGUMENTS} -> Tensor")
-LINEAR_AND_SUMS = operator(
-    "int8_linear_and_sums", _real, _fake, f"{_ARGUMENTS} -> (Tensor, Tensor)"
-)
+LINEAR_AND_MORE = operator("int8_linear_and_more", _real, _fake, f"{_ARGUMENTS} -> Tensor[]")
 _of_x_op = operator("of_x", _of_x, lambda y, w, *_: y.new_empty(*y.shape[:-1], w.shape[1]))
 torch.library.register_autograd(LINEAR, _backward, setup_context=_keep)

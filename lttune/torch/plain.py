@@ -1,11 +1,11 @@
 """The arithmetic of our kernels in plain PyTorch.
 
-It gives the same bits as they do, so that a converted model can be checked on any machine. Only a
-gate's activation and the sums of fp8 round differently.
+It gives the same bits as they do, so that a converted model can be checked on any machine. Only an
+activation and the sums of fp8 round differently.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lttune.core.layer import Epilogue, Prologue, Weight
-from lttune.core.scheme import WIDE_GROUP, WIDE_ROTATION, Scheme
+from lttune.core.scheme import WIDE_GROUP, WIDE_ROTATION, Scheme, padded_length
 from lttune.kernels.quantize import PIECE
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -135,6 +135,21 @@ def norm_quantize(x: Tensor, norm: Prologue, scheme: Scheme) -> tuple[Tensor, ..
     return values, scales / size, zero_points, (weighted * size.reciprocal()).to(x.dtype)
 
 
+def layer_norm(x: Tensor, norm: Prologue) -> Tensor:
+    """In float32. A piece's sums are taken about its first element, and added up in float64."""
+    x, k = x.float(), x.shape[-1]
+    pieces = functional.pad(x, (0, -k % PIECE)).unflatten(-1, (-1, PIECE))
+    first, each = pieces[..., 0].double(), (pieces - pieces[..., :1]).unbind(-1)
+    offsets, squares = (reduce(torch.add, e).double() for e in (each, [e * e for e in each]))
+    own = PIECE * first + offsets
+    total, squares = (e.sum(-1, keepdim=True) for e in (own, squares + first * (own + offsets)))
+    variance = _divided(_divided((squares * k - total * total).float().clamp(min=0), k), k)
+    factor = (variance + norm.norm_eps).double().sqrt().float().reciprocal()
+    y = (x - _divided(total.float(), k)) * factor
+    y = y * (norm.norm_weight.float() + int(norm.norm_adds_one))
+    return y if norm.norm_bias is None else y + norm.norm_bias.float()
+
+
 def gemm_dequant(quantized: Any, weight: Tensor, w_scale: Tensor, bias: Tensor | None) -> Tensor:
     values, x_scale, zero_points = quantized[:3]
     sums = (values - zero_points).double() @ weight.double().T  # Exact for int8.
@@ -150,17 +165,32 @@ def gated(y: Tensor, gate: str) -> Tensor:
     return ACTIVATIONS[gate](gates) * ups
 
 
-def linear(x: Tensor, weight: Weight, norm: Prologue, last: Epilogue, keeps: bool = False) -> Any:
-    if norm.residual is not None:
-        sums = x + norm.residual
-        return linear(sums, weight, norm._replace(residual=None), last), sums.contiguous()
-    quantized: tuple[Tensor, ...]
-    if norm.norm_weight is None:
-        quantized = quantize(x, weight.scheme, weight.x_scale, weight.x_zero_point)
-    else:
-        quantized = norm_quantize(x, norm, weight.scheme)
-    y = gated(gemm_dequant(quantized, weight.w, weight.w_scale, last.bias), last.gate).to(x.dtype)
-    return (y, quantized[-1]) if keeps else y
+def _packed(values: Tensor, *vectors: Tensor) -> Tensor:
+    """For siblings. It has as many bytes as the kernels' form, in an order of its own."""
+    padding = padded_length(k := values.shape[-1]) - k
+    rest = torch.cat(vectors, -1).view(torch.int8)
+    return torch.cat([rest, functional.pad(values.char(), (0, padding))], -1).contiguous()
+
+
+def _quantized(x: Tensor, weight: Weight, first: Prologue) -> tuple[Tensor, ...]:
+    if (packed := first.quantized) is not None:
+        vectors = packed[..., :8].contiguous().view(torch.float32).chunk(2, -1)
+        return packed[..., 8 : 8 + x.shape[-1]].float(), *vectors
+    if first.norm_weight is None:
+        return quantize(x, weight.scheme, weight.x_scale, weight.x_zero_point)
+    if first.norm_centers:
+        return *quantize(normed := layer_norm(x, first), weight.scheme), normed.to(x.dtype)
+    return norm_quantize(x, first, weight.scheme)
+
+
+def linear(x: Tensor, weight: Weight, first: Prologue, last: Epilogue) -> Any:
+    x = x if first.residual is None else x + first.residual
+    quantized = _quantized(x, weight, first)
+    y = gated(gemm_dequant(quantized, weight.w, weight.w_scale, last.bias), last.gate)
+    y = (ACTIVATIONS[last.activation](y) if last.activation else y).to(x.dtype)
+    more = [(quantized[-1] if first.keeps_norm else x).contiguous()] if first.returns_floats else []
+    more += [_packed(*quantized[:3])] if first.keeps_quantized else []
+    return (y, *more) if more else y
 
 
 def experts(x: Tensor, chosen: Tensor, stack: Weight, gate: str) -> Tensor:

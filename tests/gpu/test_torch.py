@@ -49,7 +49,7 @@ def test_a_layer_has_the_same_bits_on_the_cpu(torch, scheme, rotate, k, n):
 
 @pytest.mark.parametrize("adds_one", [False, True])
 @pytest.mark.parametrize(("k", "rotation"), [(4096, 1024), (1001, 0), (1152, 1024)])
-@pytest.mark.parametrize("second", ["norm", "sums"])
+@pytest.mark.parametrize("second", ["norm", "sums", "norm of sums"])
 def test_a_norm_has_the_same_bits_on_the_cpu(torch, k, rotation, adds_one, second):
     from lttune.core.layer import Prologue
     from lttune.torch.linear import linear
@@ -59,11 +59,11 @@ def test_a_norm_has_the_same_bits_on_the_cpu(torch, k, rotation, adds_one, secon
     (x, residual), norm_weight = torch.randn(2, 2, 70, k).bfloat16(), torch.randn(k).bfloat16()
 
     def results(device):
-        added = residual.to(device) if second == "sums" else None
-        prologue = Prologue(norm_weight.to(device), 1e-5, adds_one, added)
-        weight = layer.to(device).weight.held
-        both = linear(x.to(device), weight, prologue, keeps_norm=second == "norm")
-        return [each.cpu() for each in both]
+        added = residual.to(device) if "sums" in second else None
+        prologue = Prologue(
+            norm_weight.to(device), 1e-5, adds_one, added, keeps_norm="norm" in second
+        )
+        return [each.cpu() for each in linear(x.to(device), layer.to(device).weight.held, prologue)]
 
     assert all(map(torch.equal, results("cpu"), results("cuda")))
 

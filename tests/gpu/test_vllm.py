@@ -177,7 +177,7 @@ class TestServers:
     def test_the_compiled_model_has_norms_and_gates_in_our_calls(self, servers):
         sources = (servers["dense lttune"].wait().folder / "compiled").rglob("*.py")
         lines = [line for path in sources for line in path.read_text().splitlines()]
-        assert any("int8_linear_and_sums" in line and "'silu'" in line for line in lines)
+        assert any("int8_linear_and_more" in line and "'silu'" in line for line in lines)
 
 
 def test_a_first_start_tunes_and_the_next_one_gives_the_same_answers(torch, tmp_path):

@@ -1,8 +1,8 @@
 """Every kernel compiles without a remark.
 
 All combinations would take many minutes. So each tile is compiled for two architectures, while
-these and the outputs take turns: each dtype, with whole or ragged rows, zero points and
-gates.
+these and the outputs take turns: each dtype, with whole or ragged rows, zero points, gates
+and activations.
 """
 
 import itertools
@@ -41,7 +41,10 @@ def calls(dtypes):
     gated = [
         call._replace(gate=gate) for call, gate in zip(found, (*GATES, GATES[0]), strict=False)
     ]
-    return [*found, *gated, found[0]._replace(terms=found[0].terms + ZERO_POINTS)]
+    activated = [
+        call._replace(activation=name) for call, name in zip(found, GATES[1:], strict=False)
+    ]
+    return [*found, *gated, *activated, found[0]._replace(terms=found[0].terms + ZERO_POINTS)]
 
 
 def tiles(name):
@@ -61,6 +64,8 @@ def quantize_builds():
         scheme = Scheme(rotation=1024, fp8=residual_stride == 2)
         norm = Norm(1e-6, *[residual_stride is None] * 2)
         call = QuantizeCall(8, k, dtype, k, 256, k, scheme)
+        yield quantize.build(call._replace(norm=norm, residual_stride=residual_stride))
+        norm = Norm(1e-6, True, residual_stride != 4096, True, 2, k, residual_stride and k)
         yield quantize.build(call._replace(norm=norm, residual_stride=residual_stride))
         yield sum_choices.build(sum_choices.SumCall(8, 2, k, dtype, k, 256, "bfloat16", 2, 1))
 

@@ -50,8 +50,8 @@ def test_a_static_asymmetric_layer(dry, torch, linear):
 def test_a_norm_a_rotation_and_a_gate_reach_their_kernels(dry, torch, int8):
     x, norm_weight = torch.ones(3, 2048), torch.ones(2048)
     weight = Weight(int8(96, 2048), torch.ones(96), rotation=1024)
-    parts = weight, Prologue(norm_weight, 0.5, True), Epilogue(gate="silu")
-    y, normed = run_linear(dry.kind, x, *parts, keeps_norm=True)
+    parts = weight, Prologue(norm_weight, 0.5, True, keeps_norm=True), Epilogue(gate="silu")
+    y, normed = run_linear(dry.kind, x, *parts)
     assert (y.shape, normed.shape) == ((3, 48), (3, 2048))
     first, second = dry.launches
     given = [first.fields[name] for name in ("norm_weight", "normed", "norm_eps")]
@@ -152,3 +152,33 @@ def test_a_call_by_key_launches_what_a_described_one_does(dry, torch, int8, monk
     monkeypatch.setenv("LTTUNE_CACHE", str(tmp_path / "absent.csv"))
     with pytest.raises(lttune.Error, match=r"absent\.csv"):
         linear_by_key(dry.kind, "key", x, "", values)
+
+
+def test_a_layer_norm_has_a_weight_and_a_bias_for_each_sample(dry, torch, int8):
+    x, (shift, scale) = torch.ones(3, 5, 64), torch.ones(3, 1, 128).chunk(2, -1)
+    weight = Weight(int8(96, 64), torch.ones(96))
+    first = Prologue(scale, 0.5, True, norm_centers=True, norm_bias=shift[0, 0])
+    assert run_linear(dry.kind, x, weight, first, Epilogue(activation="gelu")).shape == (3, 5, 96)
+    quantize, gemm = dry.launches
+    names = "norm_weight", "norm_weight_stride", "norm_bias", "norm_bias_stride", "sample_tokens"
+    assert [quantize.fields[n] for n in names] == [scale.data_ptr(), 128, shift.data_ptr(), 0, 5]
+    assert {("CENTERS", 1), ("NORM_BIAS", 1)} <= {*quantize.build.macros}
+    assert {("ACTIVATION", "gelu"), ("GATE", "none")} <= {*gemm.build.macros}
+    with pytest.raises(lttune.Error, match=r"norm_weight must be \[2, 1, 64\]"):
+        run_linear(dry.kind, x[:2], weight, first, Epilogue())
+    with pytest.raises(lttune.Error, match="only a LayerNorm has a bias"):
+        run_linear(dry.kind, x, weight, first._replace(norm_centers=False), Epilogue())
+
+
+def test_a_sibling_multiplies_what_the_first_has_quantised(dry, torch, int8):
+    x, weight = torch.ones(2, 3, 1001), Weight(int8(96, 1008)[:, :1001], torch.ones(96))
+    _, kept = run_linear(dry.kind, x, weight, Prologue(keeps_quantized=True), Epilogue())
+    run_linear(dry.kind, x, weight, Prologue(quantized=kept), Epilogue())
+    quantize, *gemms = (launch.fields for launch in dry.launches)
+    assert [(g["x"], g["x_scale.data"]) for g in gemms] == 2 * [
+        (kept.data_ptr(), quantize["scales"])
+    ]
+    assert quantize["values"] == kept.data_ptr()
+    assert quantize["zero_points"] + 4 * 6 == kept.data_ptr() + kept.numel()
+    with pytest.raises(lttune.Error, match="quantized must be"):
+        run_linear(dry.kind, x[:1], weight, Prologue(quantized=kept), Epilogue())

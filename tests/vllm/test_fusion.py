@@ -11,7 +11,7 @@ from torch._inductor.decomposition import select_decomp_table
 from vllm import ir
 from vllm.compilation.caching import aot_compile_hash_factors
 
-from lttune.torch.linear import LINEAR, LINEAR_AND_SUMS, named_arguments
+from tests.torch.graph.compiling import calls_in
 from tests.vllm.checkpoints import float_model, save
 from tests.vllm.layers import error, product
 from tests.vllm.worker import compilation
@@ -28,11 +28,7 @@ def compiled(worker, function, *given):
         )
         module.graph.lint()
         module.recompile()
-        for node in module.graph.nodes:
-            if node.target in (LINEAR, LINEAR_AND_SUMS):
-                *_, first, last = named_arguments(node.args)
-                parts = {"add": first.residual, "norm": first.norm_weight, last.gate: last.gate}
-                calls.append("+".join(name for name, is_there in parts.items() if is_there))
+        calls.extend(calls_in(module.graph))
         return module
 
     torch._dynamo.reset()
@@ -76,7 +72,7 @@ def test_norms_residuals_and_gates_go_into_the_layers(worker, tmp_path, family, 
         assert 0 < max(map(error, found, piece(x))) < 0.03
 
 
-def test_what_others_read_too_stays_outside(worker, tmp_path):
+def test_a_gate_that_others_read_stays_outside_and_such_a_norm_is_kept(worker, tmp_path):
     block = worker.load(save(float_model(), tmp_path), "lttune").model.layers[0]
     attention, up, silu = block.self_attn, block.mlp.gate_up_proj, torch.nn.functional.silu
 
@@ -95,7 +91,7 @@ def test_what_others_read_too_stays_outside(worker, tmp_path):
         )
 
     found, calls = compiled(worker, piece, x := torch.randn(9, 256).bfloat16())
-    assert calls == ["", "", "", "add+norm", "norm"]
+    assert calls == ["norm+kept", "", "", "add+norm+gives", "takes"]
     with torch.inference_mode():
         assert max(map(error, found, piece(x))) < 0.03
 
@@ -137,6 +133,6 @@ def test_inductors_code_spares_the_host_the_dispatcher(worker, tmp_path):
         found, (code,) = run_and_get_code(run, *given)
     assert all(map(torch.equal, found, expected))
     assert re.findall(r"buf\d+ = ([\w.]*lttune[\w.]*)\(", code) == [
-        "lttune_int8_linear_and_sums",
+        "lttune_int8_linear_and_more",
         "lttune_int8_linear",
     ]

@@ -1,12 +1,13 @@
 """A linear layer: quantise the activations into scratch memory, then multiply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 
-from lttune.core.call import FULL_ALIGNMENT, Call, Operands, TermLayout
+from lttune.core.call import FULL_ALIGNMENT, GATES, Call, Operands, TermLayout
 from lttune.core.dtypes import FP8
 from lttune.core.layer import Epilogue, Prologue, Weight
 from lttune.core.plan import Plan
+from lttune.core.scheme import quantized_length
 from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
 from lttune.errors import ArgumentError
@@ -23,35 +24,54 @@ from lttune.ops.glue import quantize_call
 # From (values, scales, zero points, *operands), the operands with those three in their places.
 _QUANTIZED = ("x", "x_scale", "x_zero_point")
 _with_quantized = itemgetter(*map((*_QUANTIZED, *Operands._fields).index, Operands._fields))
-_OF_QUANTIZING = (*_QUANTIZED, "norm_weight", "normed", "residual", "sums")
+_OF_QUANTIZING = (*_QUANTIZED, "norm_weight", "norm_bias", "normed", "residual", "sums")
 _of_quantizing = itemgetter(*map(Operands._fields.index, _OF_QUANTIZING))
+
+
+def _norm(given: Arguments, prologue: Prologue) -> Norm | None:
+    centers = prologue.norm_centers
+    if given.has("norm_bias") and not centers:
+        raise ArgumentError("only a LayerNorm has a bias")
+    if given.has("norm_weight") and not given.has("quantized"):
+        return Norm(prologue.norm_eps, prologue.norm_adds_one, prologue.keeps_norm, centers)
+    if given.has("norm_weight"):
+        raise ArgumentError("x that a sibling has quantised takes no norm")
+    if prologue.returns_floats or centers:
+        raise ArgumentError("a residual needs a norm, and a norm needs a weight")
+    return None
 
 
 def linear_calls(
     given: Arguments, weight: Weight, prologue: Prologue, epilogue: Epilogue
 ) -> tuple[QuantizeCall, Call]:
     """The parts give the options, and `given` the arrays."""
-    dtype, gate, norm = given.array("w", ("int8", FP8)).dtype, epilogue.gate, None
-    if gate and dtype == FP8:
-        raise ArgumentError("a gate needs int8 weights")
-    if given.has("norm_weight"):
-        norm = Norm(prologue.norm_eps, prologue.norm_adds_one, given.has("normed"))
-    if given.has("residual") and (norm is None or norm.is_kept):
-        raise ArgumentError("a residual needs a norm, whose floats are not kept")
+    dtype, gate, activation = (
+        given.array("w", ("int8", FP8)).dtype,
+        epilogue.gate,
+        epilogue.activation,
+    )
+    if (gate or activation) and dtype == FP8:
+        raise ArgumentError("a gate needs int8 weights, and so does an activation")
+    if activation and (gate or activation not in GATES):
+        raise ArgumentError(f"activation must be {' or '.join(GATES)}, in a call without a gate")
     scheme = weight.per_tensor, given.has("w_sums"), weight.rotation, dtype
-    first = quantize_call(given, True, *scheme, norm, prologue.constant_weights)
+    first = quantize_call(given, True, *scheme, _norm(given, prologue), prologue.constant_weights)
+    is_by_token = not (first.scheme.static or first.scheme.per_tensor or first.scheme.fp8)
+    if (prologue.keeps_quantized or given.has("quantized")) and not is_by_token:
+        raise ArgumentError("only int8 with a dynamic scale for each token can be shared")
     values = Array("x", (first.m, first.k), (first.values_stride, 1), dtype, FULL_ALIGNMENT)
     terms = [TermLayout("x_scale"), TermLayout("x_zero_point", dtype="int32")]
     # The kernel just before is always `quantize`, which starts after any write of the weights.
     call = dense_call(given, values, first.dtype, True, gate, terms[: 1 + first.scheme.asymmetric])
-    return first, call
+    return first, call._replace(activation=activation)
 
 
 class _AfterQuantizing(DenseGemm):
     """It chooses as the GEMM alone does, from the same rows."""
 
-    def __init__(self, first: QuantizeCall) -> None:
-        self._first = first
+    def __init__(self, first: QuantizeCall, keeps: bool, is_given: bool) -> None:
+        """The quantised x may be kept for siblings, or be given by one."""
+        self._first, self._is_shared, self._is_given = first, keeps or is_given, is_given
 
     def builds(self, call: Call, plan: Plan) -> Sequence[Build]:
         return [*super().builds(call, plan), quantize.build(self._first)]
@@ -59,8 +79,8 @@ class _AfterQuantizing(DenseGemm):
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
         first = self._first
         gemm = super().bind(machine, call, plan)  # type: ignore[safe-super]
-        launch_first = quantize.bind(machine.gpu, first, _Steps.ARRAYS)
-        steps = _Steps(launch_first, gemm, first.m * first.values_stride, 4 * first.m)
+        launch_first = None if self._is_given else quantize.bind(machine.gpu, first, _Steps.ARRAYS)
+        steps = _Steps(launch_first, gemm, first, self._is_shared)
         return Bound(steps.launch, steps.own_bytes + gemm.scratch_bytes)
 
 
@@ -70,28 +90,38 @@ class _Int8Linear(_AfterQuantizing, GemmDequant): ...
 class _Fp8Linear(_AfterQuantizing, FloatGemm): ...
 
 
-LINEAR = {"int8": _Int8Linear, FP8: _Fp8Linear}
+LINEAR: dict[str, Callable[[QuantizeCall, bool, bool], DenseGemm]] = {
+    "int8": _Int8Linear,
+    FP8: _Fp8Linear,
+}
 
 
 class _Steps:
-    """Scratch memory holds the values, scales, zero points and ranges, and then the GEMM's own."""
+    """Scratch memory holds the values, scales, zero points and ranges, and then the GEMM's own.
+
+    Where siblings share the first three, those are in the operand `quantized` instead.
+    """
 
     __slots__ = ("_gemm", "_offsets", "_quantize", "own_bytes")
     ARRAYS = (*_OF_QUANTIZING, "values", "scales", "zero_points", "ranges")
 
-    def __init__(self, first: quantize.Launch, gemm: Bound, values: int, vector: int) -> None:
-        self._quantize, self._gemm = first, gemm.launch
-        self._offsets = (
-            (scales := aligned(values)),
-            scales + aligned(vector),
-            scales + 2 * aligned(vector),
-        )
-        self.own_bytes = self._offsets[-1] + quantize.RANGES_BYTES
+    def __init__(
+        self,
+        launch_first: quantize.Launch | None,
+        gemm: Bound,
+        first: QuantizeCall,
+        is_shared: bool,
+    ) -> None:
+        self._quantize, self._gemm = launch_first, gemm.launch
+        scales, ranges = first.m * first.values_stride, aligned(first.m * quantized_length(first.k))
+        self._offsets = scales, scales + 4 * first.m, ranges
+        self.own_bytes = 0 if is_shared else ranges + quantize.RANGES_BYTES
 
-    def launch(self, stream: int, at: Operands[int], values: int) -> None:
-        scales, zero_points, ranges = self._offsets
+    def launch(self, stream: int, at: Operands[int], scratch: int) -> None:
+        (scales, zero_points, ranges), values = self._offsets, at.quantized or scratch
         made = values, values + scales, values + zero_points
-        self._quantize(stream, (*_of_quantizing(at), *made, values + ranges))
+        if self._quantize:
+            self._quantize(stream, (*_of_quantizing(at), *made, values + ranges))
         # `_replace` would take a tenth of the whole call.
         quantized = tuple.__new__(Operands, _with_quantized(made + at))
-        self._gemm(stream, quantized, values + self.own_bytes)
+        self._gemm(stream, quantized, scratch + self.own_bytes)

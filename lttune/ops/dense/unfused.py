@@ -29,7 +29,10 @@ def slice_calls(call: Call) -> list[Call]:
     sums = call._replace(
         out_dtype="int32", out_stride=call.n, out_alignment_bytes=FULL_ALIGNMENT, terms=(), gate=""
     )
-    return [sums._replace(m=m) for m in dict.fromkeys(s.stop - s.start for s in _slices(call))]
+    return [
+        sums._replace(m=m, activation="")
+        for m in dict.fromkeys(s.stop - s.start for s in _slices(call))
+    ]
 
 
 def sums_bytes(call: Call) -> int:

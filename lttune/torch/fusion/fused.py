@@ -84,7 +84,7 @@ def multiply(
         return None
     bias = joining.joined_bias(layers, join.sizes) if compiled else join.bias
     epilogue = Epilogue(bias, gate) if gate or bias is not None else NO_EPILOGUE
-    y = linear(x, held(join), prologue, epilogue, layers[0].cache, has_norm)
+    y = linear(x, held(join), prologue, epilogue, layers[0].cache)
     y, x = y if has_norm else (y, x)
     if gate:
         return x, y
@@ -137,7 +137,7 @@ class FusedBlock(Fused):
 def prologue_of(norm: nn.Module, x: Tensor) -> Prologue | None:
     weight, entry = norm._parameters.get("weight"), TABLE.get(stock_name(type(norm)))
     if isinstance(entry, Norm) and getattr(weight, "dtype", None) is x.dtype:
-        return Prologue(weight, getattr(norm, entry.eps), entry.adds_one)
+        return Prologue(weight, getattr(norm, entry.eps), entry.adds_one, keeps_norm=True)
     return None
 
 

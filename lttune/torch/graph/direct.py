@@ -1,4 +1,4 @@
-"""Inductor's code calls our linear operators directly. It needs PyTorch 2.11 or later.
+"""Inductor's code calls our linear operators directly.
 
 The dispatcher would turn each argument into C++'s form and back, and the runtime would read every
 array's layout, which Inductor knows already. Each takes a third of the call's time.
@@ -10,7 +10,7 @@ from typing import Any
 from torch._inductor.codegen import custom_extern_kernel_codegen as custom
 from torch._inductor.virtualized import V
 
-from lttune.torch.linear import LINEAR, LINEAR_AND_SUMS, run_compiled
+from lttune.torch.linear import LINEAR, LINEAR_AND_MORE, run_compiled
 
 
 def _key(node: Any) -> str:
@@ -31,5 +31,5 @@ def _write_call(node: Any, write_line: Callable[[str], None]) -> None:
 
 
 def call_directly() -> None:
-    for op in LINEAR, LINEAR_AND_SUMS:
+    for op in LINEAR, LINEAR_AND_MORE:
         custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = custom.CustomCodegen(_write_call)

@@ -1,15 +1,11 @@
 """Inductor's code, which gives the runtime a key in the place of its arrays' layouts."""
 
-import pytest
-
-pytest.importorskip("torch", "2.11")
 import torch
-from torch._inductor.codegen import custom_extern_kernel_codegen as custom
 
+import lttune.torch.graph.direct  # Before it could take the stand-in for the real function.
 import lttune.torch.linear
 from lttune.core.layer import Epilogue, Prologue, Weight, parts_of
 from lttune.torch import plain
-from lttune.torch.fusion import direct
 
 
 def test_calls_share_a_key_only_if_they_differ_in_nothing_but_addresses(monkeypatch):
@@ -21,9 +17,6 @@ def test_calls_share_a_key_only_if_they_differ_in_nothing_but_addresses(monkeypa
         return plain.linear(x, *parts_of(values))
 
     monkeypatch.setattr(lttune.torch.linear, "run_compiled", run_compiled)
-    for op in direct.LINEAR, direct.LINEAR_AND_SUMS:  # So that they are taken out afterwards.
-        monkeypatch.setitem(custom.CUSTOM_EXTERN_KERNEL_CODEGEN, f"torch.ops.{op}", None)
-    direct.call_directly()
 
     def layers(x, w, scale, norm_weight):
         variants = (
