@@ -20,7 +20,8 @@ _TYPES, _FORMATS = ("int", "float"), ("int-quantized", "float-quantized")
 OWN_TYPE = "lttune-int"
 # The weights that a reader may take with config.json, and ModelOpt's description of them.
 WEIGHT_FILES = re.compile(
-    r"(pytorch_)?model([.-].*)?\.(safetensors|bin)(\.index(\..+)?\.json)?|hf_quant_config\.json"
+    r"((diffusion_)?pytorch_)?model([.-].*)?\.(safetensors|bin)(\.index(\..+)?\.json)?"
+    r"|hf_quant_config\.json"
 )
 # What the files may hold for a layer besides its weights' scales, and in which dtype.
 LAYER_TERMS = {"input_scale": "float32", "input_zero_point": "int8", "rotation_block": "int32"}

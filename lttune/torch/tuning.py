@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lttune.cache.lookup import Cache
 from lttune.core.resources import FilePath, user_path
+from lttune.errors import ArgumentError
 from lttune.runtime import caches
 from lttune.runtime.ready import waiting
 from lttune.torch.fusion.fusing import joined_calls
@@ -39,9 +40,10 @@ def _run_experts(layer: Int8Experts, x: Tensor) -> Tensor:
 
 def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], object]]:
     """Each different call that the model makes, and a function that makes it."""
+    every = layers_of(model).values()
     calls: list[tuple[list[Any], Callable[[Tensor], object]]] = list(joined_calls(model))
     joined = {layer for layers, _ in calls for layer in layers}
-    calls += [([each], each.forward) for each in layers_of(model).values() if each not in joined]
+    calls += [([each], each.forward) for each in every if each not in joined]
     gemms: dict[_Gemm, Callable[[Tensor], object]] = {}
     for layers, run in calls:
         first = layers[0]
@@ -60,8 +62,11 @@ def _gemms(model: nn.Module) -> dict[_Gemm, Callable[[Tensor], object]]:
 
 
 def _activation_dtype(model: nn.Module) -> Any:
-    """An int8 layer that was made from bare values shows float32, which says nothing of x."""
-    for module in model.modules():
+    """The int8 layers go first, as a 16-bit model may keep some other parts in float32.
+
+    One that was made from bare values shows float32, which says nothing of x.
+    """
+    for module in *layers_of(model).values(), *model.modules():
         for p in module.parameters(recurse=False):
             if p.is_floating_point() and (p.itemsize == 2 or not isinstance(module, Int8Module)):
                 return p.dtype
@@ -74,8 +79,8 @@ def tune(
     """Tune a converted model's layers, each on its own GPU, into `path`, and make them use it.
 
     `m` lists the token counts, by default 37 from 1 to 32768; those in `path` are skipped.
-    `dtype` is that of the activations, by default that of the model's parameters. Layers that
-    are still on the CPU are tuned on the current GPU.
+    `dtype` is that of the activations, by default that of the model's weights. Layers that
+    are on the CPU, or offloaded, are tuned on the current GPU.
     """
     gemms, ms = _gemms(model), paddle_ms() if m is None else list(m)
     for form in dict.fromkeys(gemm.form for gemm in gemms):
@@ -96,5 +101,7 @@ def warm_up(model: nn.Module, m: Iterable[int], *, dtype: Any = None) -> None:
     dtype, ms = dtype or _activation_dtype(model), list(m)
     with waiting(), torch.no_grad():
         for gemm, run in _gemms(model).items():
+            if gemm.form.device.type == "meta":
+                raise ArgumentError("some weights are not in memory; warm up before you offload")
             for tokens in ms:
                 run(torch.zeros(tokens, gemm.sizes[0][0], dtype=dtype, device=gemm.form.device))

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,14 @@ aten, _is_compiling = torch.ops.aten, torch.compiler.is_compiling
 _X_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The names under which it shows the tensors of a Weight.
 _TENSORS = ("qdata", "scale", "sums", "input_scale", "input_zero_point")
+
+
+class _Shadow:
+    pass
+
+
+# By their weights' ids: a weight's own attributes may be swapped, unless it has a weak reference.
+_shadows: WeakValueDictionary[int, _Shadow] = WeakValueDictionary()
 
 
 class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyped here.
@@ -72,6 +81,18 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         """With each of its tensors as `move` gives it."""
         new = Weight._make(move(part) if isinstance(part, Tensor) else part for part in self.held)
         return wrap(new._replace(w=terms.padded(new.w)), dtype or self.dtype, self)
+
+    def _shadow(self) -> object:
+        """An object that is no tensor, and has this weight's very attributes."""
+        shadow = _shadows.setdefault(id(self), _Shadow())
+        shadow.__dict__ = self.__dict__
+        return shadow
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`swap_tensors`, by which diffusers offloads a weight, gives it another's attributes."""
+        super().__setattr__(name, value)
+        if name == "__dict__":
+            self._shadow()
 
     def dequantize(self) -> Tensor:
         """Its floats, as an ordinary tensor."""

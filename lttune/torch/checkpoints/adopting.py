@@ -1,7 +1,7 @@
 """Making int8 layers of stored ones, and of those that transformers has loaded and simulates."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -26,6 +26,11 @@ def pretrained_parts(model: nn.Module) -> list[Any]:
     """The modules that are transformers models."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [module for module in model.modules() if isinstance(module, kind)]
+
+
+def is_diffusers(model: nn.Module) -> bool:
+    kind = getattr(sys.modules.get("diffusers.models.modeling_utils"), "ModelMixin", ())
+    return isinstance(model, kind)
 
 
 def is_checkpoint(model: nn.Module) -> bool:
@@ -85,14 +90,20 @@ def _simulated(layer: nn.Module) -> Stored:
     return scheme, {"weight": given}
 
 
-def replace_layers(model: nn.Module, layers: dict[str, Stored]) -> None:
-    """Empties `layers`, so that what each has stored is freed before the next is made."""
+def replace_layers(
+    model: nn.Module, layers: dict[str, Stored], dtype_of: Callable[[str], Any] | None = None
+) -> None:
+    """Empties `layers`, so that what each has stored is freed before the next is made.
+
+    `dtype_of` gives the floats that a layer shows, by its name. By default they are transformers'.
+    """
+    dtype_of = dtype_of or partial(_float_dtype, model)
     places: dict[int, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         places.setdefault(id(module), []).append(name)
     for names in places.values():
         if stored := [layers.pop(name) for name in names if name in layers]:
-            make = partial(_int8_layer, *stored[0], _float_dtype(model, names[0]))
+            make = partial(_int8_layer, *stored[0], dtype_of(names[0]))
             replacing.replace(model, names, make)
 
 

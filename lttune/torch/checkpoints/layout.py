@@ -94,16 +94,27 @@ def in_files(
     """What the files hold, and False if it cannot lie as in the original ones though it should."""
     dropped = {*weights, *(model._keys_to_ignore_on_save or ())}
     floats = {key: tensor for key, tensor in state.items() if key not in dropped}
-    values, found = remove_tied_weights_from_state_dict(floats, model), {}
+    values, found = _parted(remove_tied_weights_from_state_dict(floats, model), weights)
+    with suppress(Exception):  # Each of transformers' operations has its own way to refuse terms.
+        if is_original:
+            return _joined(*_reverted(model, values, found)), True
+    return _joined(values, found), not is_original
+
+
+def as_named(state: dict[str, Tensor], weights: dict[str, Any]) -> dict[str, Tensor]:
+    """What the files hold if they lie as the model does."""
+    return _joined(*_parted(state, weights))
+
+
+def _parted(state: dict[str, Tensor], weights: dict[str, Any]) -> tuple[Any, Any]:
+    """`state` with the 8-bit values of these weights, and their terms."""
+    values, found = dict(state), {}
     for key, w in weights.items():
         # A channel of zeros has the scale 0, by which other readers would divide.
         scale = w.scale.where((w.scale != 0) | w.qdata.view(torch.int8).any(-1), 1).cpu()
         others = w.input_scale, w.input_zero_point, w.rotation or None
         values[key], found[key] = w.qdata.cpu(), terms_of(key, w.qdata.shape, scale, *others)
-    with suppress(Exception):  # Each of transformers' operations has its own way to refuse terms.
-        if is_original:
-            return _joined(*_reverted(model, values, found)), True
-    return _joined(values, found), not is_original
+    return values, found
 
 
 def _reverted(model: nn.Module, values: dict[str, Tensor], found: dict[str, Tensor]) -> list[Any]:

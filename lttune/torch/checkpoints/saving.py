@@ -3,6 +3,7 @@
 import copy
 import re
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,51 +16,71 @@ from lttune.errors import ArgumentError, Error, FileError
 from lttune.torch import terms
 from lttune.torch.checkpoints import adopting
 from lttune.torch.layers.experts import Int8Experts
-from lttune.torch.layers.module import Int8Module, layers_of
+from lttune.torch.layers.module import Int8Module, check_module, layers_of
 from lttune.torch.weight import Int8Weight, held
 
 
 def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -> None:
-    """Write a converted transformers model, in the place of any that the folder holds.
+    """Write a converted transformers or diffusers model, in the place of any in the folder.
 
     The folder then has all of the new model or, whatever goes wrong, still all of the old one.
-    Other arguments, such as `max_shard_size`, go to transformers' `save_pretrained`. transformers
+    Other arguments, such as `max_shard_size`, go to the model's `save_pretrained`. transformers
     and vLLM read what was converted with `rotate=False`, and only lttune reads rotated weights.
     """
     path, arguments = user_path(folder), save_pretrained_arguments
+    check_module(model)
     if arguments.get("push_to_hub"):
         arguments.setdefault("repo_id", path.absolute().name)
     try:
         state = arguments.pop("state_dict", None) or model.state_dict()
         _check_model(model, state)
         checkpoint.check_folder(path, arguments.get("variant"))
-        in_files, fields = _in_format(model, state, arguments.pop("save_original_format", True))
-        twin = copy.copy(model)  # Float models may share the config.
-        twin.config = copy.deepcopy(model.config)
-        vars(twin.config).update(fields)
-        arguments |= {"state_dict": in_files, "save_original_format": False}
+        weights = {key: each for key, each in state.items() if isinstance(each, Int8Weight)}
         with folders.replacing(path, checkpoint.WEIGHT_FILES, "config.json") as new:
-            type(model).save_pretrained(twin, new, **arguments)
+            _write(model, state, weights, new, arguments)
     except Error:
         raise
     except Exception as error:  # A full disk alone gives errors of several kinds.
         raise FileError(f"cannot write {folder}: {error}") from error
 
 
+def _write(
+    model: Any, state: dict[str, Tensor], weights: dict[str, Any], folder: Path, arguments: Any
+) -> None:
+    if adopting.is_diffusers(model):
+        from lttune.torch.checkpoints import diffusion
+
+        diffusion.write(model, state, weights, folder, arguments)
+        return
+    is_original = arguments.pop("save_original_format", True)
+    in_files, fields = _in_format(model, state, weights, is_original)
+    twin = copy.copy(model)  # Float models may share the config.
+    twin.config = copy.deepcopy(model.config)
+    vars(twin.config).update(fields)
+    arguments |= {"state_dict": in_files, "save_original_format": False}
+    type(model).save_pretrained(twin, folder, **arguments)
+
+
 def _check_model(model: nn.Module, state: dict[str, Tensor]) -> None:
+    is_diffusers = adopting.is_diffusers(model)
     has_adapters = any(hasattr(type(module), "adapter_layer_names") for module in model.modules())
     if has_adapters or getattr(model, "_hf_peft_config_loaded", False):
+        merge = "fuse_lora and unload_lora_weights" if is_diffusers else "peft's merge_and_unload"
         raise ArgumentError(
-            "a checkpoint holds no adapters; merge them with peft's merge_and_unload, or save "
-            "the model before they are added, and them with save_pretrained"
+            f"a checkpoint holds no adapters; merge them with {merge}, or save the model before "
+            "they are added, and them apart"
         )
-    if model not in adopting.pretrained_parts(model):
-        raise ArgumentError("save takes a transformers model; else use torch.save on a state_dict")
+    if not is_diffusers and model not in adopting.pretrained_parts(model):
+        raise ArgumentError(
+            "save takes a transformers model or a diffusers one; "
+            "else use torch.save on a state_dict"
+        )
     layers_of(model)  # Raises if it has none.
     if adopting.is_checkpoint(model):
         raise ArgumentError("some layers are still compressed-tensors'; convert without skip")
     with torch.device("meta"):
-        built = type(model)(copy.deepcopy(model.config)).state_dict()
+        build = type(model).from_config if is_diffusers else type(model)
+        built = build(copy.deepcopy(model.config)).state_dict()
     for key, tensor in state.items():
         if tensor.is_meta:
             raise ArgumentError(f"{key} is not in memory; save the model before it is offloaded")
@@ -67,11 +88,12 @@ def _check_model(model: nn.Module, state: dict[str, Tensor]) -> None:
             raise ArgumentError(f"the config describes no such {key}; use torch.save on the model")
 
 
-def _in_format(model: nn.Module, state: dict[str, Tensor], is_original: bool) -> tuple[Any, Any]:
+def _in_format(
+    model: nn.Module, state: dict[str, Tensor], weights: dict[str, Any], is_original: bool
+) -> tuple[Any, Any]:
     """The tensors of the files, and the fields that config.json gets."""
     from lttune.torch.checkpoints import layout
 
-    weights = {key: weight for key, weight in state.items() if isinstance(weight, Int8Weight)}
     in_files, is_as_asked = layout.in_files(model, state, weights, is_original)
     # A reader would put the float embedding in the place of an int8 layer that was tied to it.
     ties = model.all_tied_weights_keys

@@ -15,13 +15,6 @@ from lttune.torch.weight import Int8Weight
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-class _Shadow:
-    """An object that is no tensor, and has the very attributes of an Int8Weight."""
-
-    def __init__(self, weight: Int8Weight) -> None:
-        self.__dict__ = weight.__dict__
-
-
 class _Parameters(dict[str, Any]):
     """A module's `_parameters`. Whatever writes to it also writes to `shadows`."""
 
@@ -32,7 +25,7 @@ class _Parameters(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
         has_shadow = isinstance(value, Int8Weight) and not torch.compiler.is_compiling()
-        self.shadows[name] = _Shadow(value) if has_shadow else value
+        self.shadows[name] = value._shadow() if has_shadow else value
 
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)
@@ -108,7 +101,6 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             if (scheme := new.held.scheme) != old.held.scheme or scheme.static:
                 setattr(self, name, new.to(old.device, old.dtype, copy=True))
         super()._load_from_state_dict(state, prefix, *rest)
-        self._parameters.update(self._parameters)  # PyTorch may have swapped their attributes.
 
     def __getstate__(self) -> Any:
         return super().__getstate__() | {"_parameters": dict(self._parameters), "_shadows": None}
