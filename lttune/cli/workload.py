@@ -48,7 +48,11 @@ _MODEL = (
     click.option(
         "--tp", type=click.IntRange(1), metavar="N", help="The model's tensor parallelism."
     ),
-    click.option("--lm-head", is_flag=True, help="Include the model's output head."),
+    click.option(
+        "--lm-head",
+        is_flag=True,
+        help="Include the output head, or a diffusion model's small layers.",
+    ),
     click.option(
         "--separate", is_flag=True, help="Keep q, k, v, gate and up apart, as transformers does."
     ),

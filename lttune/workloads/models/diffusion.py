@@ -13,16 +13,19 @@ from torch import nn
 
 from lttune.workloads.models.building import BuildError, build_errors
 from lttune.workloads.models.layer import Layer, Model
+from lttune.workloads.models.stacks import small_layers
 
 
 def read_model(fields: Mapping[str, Any]) -> Model:
     model_class = _model_class(fields["_class_name"])
     with build_errors("diffusers", model_class), torch.device("meta"):
         model = model_class.from_config(dict(fields))
+    linears = {name: m for name, m in model.named_modules() if type(m) is nn.Linear}
+    # Like a head, they stay in float unless they are asked for.
+    small = small_layers(model, {m: [m.weight.shape] for m in linears.values()})
     layers = [
-        Layer(name, module.in_features, module.out_features, has_bias=module.bias is not None)
-        for name, module in model.named_modules()
-        if type(module) is nn.Linear
+        Layer(name, m.in_features, m.out_features, is_head=m in small, has_bias=m.bias is not None)
+        for name, m in linears.items()
     ]
     return Model(layers)
 

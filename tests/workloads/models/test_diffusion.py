@@ -8,47 +8,20 @@ import pytest
 import lttune.torch
 from lttune.errors import ArgumentError, CacheWarning, FileError, SetupError
 from lttune.workloads.models import model_layers
+from tests.torch.diffusion import FAMILIES
 from tests.workloads.models.test_models import TINY, TINY_LAYERS
 
-HEADS = {"num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 4}
-FLUX = {
-    "_class_name": "FluxTransformer2DModel",
-    **HEADS,
-    "num_single_layers": 2,
-    "in_channels": 8,
-    "joint_attention_dim": 40,
-    "pooled_projection_dim": 24,
-    "axes_dims_rope": [4, 4, 8],
-}
-WAN = {"_class_name": "WanTransformer3DModel", **HEADS, "text_dim": 40, "ffn_dim": 176}
-QWEN = {
-    "_class_name": "QwenImageTransformer2DModel",
-    **HEADS,
-    "in_channels": 16,
-    "out_channels": 4,
-    "joint_attention_dim": 40,
-    "axes_dims_rope": [4, 4, 8],
-}
-UNET = {
-    "_class_name": "UNet2DConditionModel",
-    "block_out_channels": [32, 64],
-    "layers_per_block": 1,
-    "down_block_types": ["CrossAttnDownBlock2D"] * 2,
-    "up_block_types": ["CrossAttnUpBlock2D"] * 2,
-    "cross_attention_dim": 40,
-    "use_linear_projection": True,
-}
+
+def config(family, **changes):
+    name, sizes, _ = FAMILIES[family]
+    return {"_class_name": name, **sizes, **changes}
+
+
+FLUX, QWEN, UNET = map(config, ("flux", "qwen", "unet"))
+WAN, WIDER_WAN = config("wan", ffn_dim=176), config("wan", ffn_dim=208)
 # An old name for several classes, which the norm tells apart.
-PIXART = {
-    "_class_name": "Transformer2DModel",
-    **HEADS,
-    "norm_type": "ada_norm_single",
-    "in_channels": 4,
-    "patch_size": 2,
-    "sample_size": 8,
-    "cross_attention_dim": 64,
-}
-WIDER_WAN = {**WAN, "ffn_dim": 208}
+PIXART = {"_class_name": "Transformer2DModel", "norm_type": "ada_norm_single", "num_layers": 2}
+PIXART |= {"attention_head_dim": 4, "in_channels": 4, "patch_size": 2, "sample_size": 8}
 PIPELINE = {
     "model_index.json": {
         "_class_name": "WanPipeline",
@@ -73,9 +46,9 @@ def int8_sizes(model):
     return {(layer.in_features, layer.out_features) for layer in layers}
 
 
-def converted(fields):
+def converted(fields, small=False):
     with pytest.warns(UserWarning, match="Conv2d") if fields is UNET else nullcontext():
-        return int8_sizes(lttune.torch.convert(random_model(fields)))
+        return int8_sizes(lttune.torch.convert(random_model(fields), small=small))
 
 
 def write(folder, files):
@@ -99,7 +72,11 @@ def publish(request, tmp_path, in_process):
 
 @pytest.mark.parametrize("fields", [FLUX, WAN, QWEN, UNET, PIXART], ids=lambda f: f["_class_name"])
 def test_the_layers_are_those_that_convert_replaces(in_process, tmp_path, fields):
-    assert set(model_layers(write(tmp_path, {"config.json": fields}))) == converted(fields)
+    name = write(tmp_path, {"config.json": fields})
+    assert set(model_layers(name)) == converted(fields)
+    assert (
+        set(model_layers(name, lm_head=True)) == converted(fields, small=True) > converted(fields)
+    )
 
 
 @pytest.mark.parametrize("stray", [{}, {"config.json": {"Name": ["Wan"]}}])
@@ -153,10 +130,16 @@ def test_a_class_that_diffusers_lacks_is_read_from_its_weights(in_process, tmp_p
     random_model(WAN).save_pretrained(tmp_path, max_shard_size="200KB")
     name = write(tmp_path, {"config.json": {"_class_name": "WanModel", "model_type": "t2v"}})
     with pytest.warns(CacheWarning, match="names and shapes of its weights"):
-        assert set(model_layers(name)) == converted(WAN)
+        assert set(model_layers(name)) == converted(WAN, small=True)
     min(tmp_path.glob("*.safetensors")).unlink()
     with pytest.raises(FileError, match=r"cannot read .*00001-of"):
         model_layers(name)
+
+
+def test_a_model_that_was_saved_in_int8_gives_its_int8_layers(in_process, tmp_path):
+    model = lttune.torch.convert(random_model(FLUX), skip=["proj_out"])
+    lttune.torch.save(model, tmp_path)
+    assert set(model_layers(str(tmp_path))) == int8_sizes(model) < converted(FLUX)
 
 
 def test_tp_is_refused(tmp_path):
