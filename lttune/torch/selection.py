@@ -1,7 +1,6 @@
 """Which of a model's layers `convert` swaps, and which it leaves in float."""
 
 import warnings
-from collections import Counter
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -12,13 +11,9 @@ from torch import nn
 from lttune.errors import ArgumentError
 from lttune.torch.layers import replacing
 from lttune.torch.layers.module import Int8Module
+from lttune.workloads.models.stacks import small_layers
 
 _HEAD_NAMES = ("lm_head", "head", "output", "classifier")
-# A narrow layer has a K or an N under the first, and the other is over the second times as large.
-# Even one attention head is not narrow, so k and v stay with q, which they share a GEMM with.
-_NARROW_SIZE, _NARROW_RATIO = 64, 16
-
-_Shapes = dict[nn.Module, list[torch.Size]]  # Of each layer's weights, in float or in int8.
 
 
 class Selection(NamedTuple):
@@ -80,18 +75,8 @@ def _adapters(model: nn.Module) -> list[Any]:
 
 
 def _small_layers(model: nn.Module, apart: set[nn.Module]) -> set[nn.Module]:
-    """In a model that is mostly stacks of blocks: the layers outside them, and the narrow ones.
-
-    They take next to none of the time. But all of the signal passes through a layer at an end,
-    whereas a block only adds to it, and a narrow layer steers others, as a router does.
-    """
     shapes = {m: own for m in model.modules() if m not in apart and (own := _shapes(m))}
-    stacked = shapes.keys() & _within([m for m in model.modules() if _is_stack(m, shapes)])
-    ends = shapes.keys() - stacked
-    inside, outside = (sum(s.numel() for m in part for s in shapes[m]) for part in (stacked, ends))
-    if inside <= outside:
-        return set()
-    return ends | {layer for layer in stacked if all(map(_is_narrow, shapes[layer]))}
+    return small_layers(model, shapes)
 
 
 def _shapes(module: nn.Module) -> list[torch.Size]:
@@ -99,18 +84,3 @@ def _shapes(module: nn.Module) -> list[torch.Size]:
     is_int8 = isinstance(module, Int8Module)
     weights = module.int8_weights() if is_int8 else replacing.weights_of(module)
     return [weight.shape for weight in weights.values()]
-
-
-def _is_stack(module: nn.Module, shapes: _Shapes) -> bool:
-    """A list of blocks, which are modules with several layers. A Sequential may as well chain a
-    model's different parts, so it must repeat a class of block."""
-    if not isinstance(module, nn.ModuleList | nn.Sequential):
-        return False
-    blocks = (child for child in module.children() if len(shapes.keys() & child.modules()) > 1)
-    most = max(Counter(map(type, blocks)).values(), default=0)
-    return most >= (1 if isinstance(module, nn.ModuleList) else 2)
-
-
-def _is_narrow(shape: torch.Size) -> bool:
-    short, long = sorted(shape[-2:])
-    return bool(short < _NARROW_SIZE and short * _NARROW_RATIO < long)
