@@ -14,7 +14,7 @@ from lttune.cuda.driver import Gpu
 from lttune.cuda.libraries import bindings
 from lttune.runtime import caches, glue
 
-KIB, MIB = 2**10, 2**20
+KIB, MIB, LENT_AT = 2**10, 2**20, 2**40
 T4 = Gpu(0, "T4", 75, 40, 4 * MIB, 64 * KIB, 201)
 RTX_3090 = Gpu(0, "RTX 3090", 86, 82, 6 * MIB, 99 * KIB, 552)
 B200 = Gpu(0, "B200", 100, 148, 126 * MIB, 227 * KIB, 3900)
@@ -72,7 +72,7 @@ class DryGpu:
         self.kind = kind
 
     def _lend(self, _size, _stream):
-        self.lent.append(2**40)
+        self.lent.append(LENT_AT)
         return self.lent[-1]
 
     @contextmanager

@@ -27,7 +27,7 @@ from lttune.runtime.ready import Ready, waiting
 
 NEW_MS, ODD_MS = 700, (1, 16, 256, 4096)
 ODD_LAYERS = (3420, 1280), (1280, 3420), (13653, 5120), (5120, 13653), (768, 50257)
-_HOST_CALLS, _HOST_ROUNDS = 200, 25
+_HOST_CALLS, _HOST_ROUNDS, _CHAIN = 200, 25, 40
 
 
 def floats(*shape):
@@ -82,8 +82,8 @@ def stalls():
         print(f"again: longest {max(again) / 1e3:.1f} ms, {standing_in()} still on a stand-in")
 
 
-def host_times(sides):
-    """Microseconds. The kernels must be shorter than their launches, or the GPU would decide."""
+def host_times(sides, layers=1):
+    """Microseconds a layer. Its kernels must be shorter than their launches, or they decide."""
     times = {name: [] for name in sides}
     for _ in range(_HOST_ROUNDS):
         for name, side in sides.items():
@@ -91,7 +91,7 @@ def host_times(sides):
                 side()
             torch.cuda.synchronize()
             started = time.perf_counter()
-            for _ in range(_HOST_CALLS):
+            for _ in range(_HOST_CALLS // layers):
                 side()
             times[name].append(1e6 * (time.perf_counter() - started) / _HOST_CALLS)
     return {name: statistics.median(us) for name, us in times.items()}
@@ -108,6 +108,11 @@ def host():
         for shape in (1, 1, 512), (16, 1, 512), (64, 512):
             sides = {name: partial(layer, floats(*shape)) for name, layer in layers.items()}
             show(f"host us, x {list(shape)}, bias {bias}", host_times(sides))
+        chain = [nn.Linear(512, 512, bias, "cuda", torch.bfloat16) for _ in range(_CHAIN)]
+        chains = {"Int8Linear": map(lttune.torch.convert, chain), "nn.Linear": chain}
+        runs = {name: torch.compile(nn.Sequential(*each)) for name, each in chains.items()}
+        sides = {name: partial(run, floats(1, 64, 512)) for name, run in runs.items()}
+        show(f"host us, compiled, bias {bias}", host_times(sides, _CHAIN))
     x, (w, w_scale) = floats(64, 512), lttune.quantize(floats(512, 512))
     values, x_scale = lttune.quantize(x)
     gemm = partial(lttune.gemm_dequant, values, w, w_scale)

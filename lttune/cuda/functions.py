@@ -109,19 +109,22 @@ class Launcher:
     garbage collection, which stops the process for a good part of a second.
     """
 
-    __slots__ = ("_blocks", "_loaded", "_packer", "_pieces")
+    __slots__ = ("_blocks", "_default_config", "_loaded", "_packer", "_pieces")
 
     def __init__(
         self, loaded: _Loaded, blocks: int, packer: structs.Packer, pieces: tuple[bytes, ...]
     ) -> None:
         self._loaded, self._blocks, self._packer, self._pieces = loaded, blocks, packer, pieces
+        self._default_config = _CONFIG.pack(blocks, loaded.parts[2], 0, loaded.parts[3])
 
     def __call__(self, stream: int, late: tuple[Any, ...], _scratch: int = 0) -> None:
         """Any values after the late fields' are ignored."""
         launch_kernel, handle, sizes, listed = self._loaded.parts
         packer, argument = self._packer, c_char_p()  # Setting its value is faster than passing it.
         argument.value = packer.pack(*packer.pick(self._pieces + late))
-        config = _CONFIG.pack(self._blocks, sizes, stream, listed)
+        config = (
+            _CONFIG.pack(self._blocks, sizes, stream, listed) if stream else self._default_config
+        )
         if status := launch_kernel(config, handle, byref(argument), None):
             raise driver.failure("cuLaunchKernelEx", status, self._loaded.build)
 

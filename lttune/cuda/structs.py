@@ -103,7 +103,7 @@ def _named(kernel: str, layout: Layout, names: Iterable[str]) -> dict[str, Field
 @cache
 def _formats(file: str, kernel: str, late: tuple[str, ...], fixed: tuple[str, ...]) -> _Formats:
     _, layout = argument_of(file, kernel)
-    fields = _named(kernel, layout, (*late, *fixed))
+    fields = _named(kernel, layout, filter(None, (*late, *fixed)))
     early = {name: field for name, field in fields.items() if name in fixed}
     fixed_format, at = "=", 0
     for _, offset, code in early.values():
@@ -135,7 +135,8 @@ def template(
 ) -> tuple[Packer, tuple[bytes, ...]]:
     """The struct's packer and its pieces. A field that is both `late` and `fixed` is fixed.
 
-    A field is named by the end of its path, such as `m` or `bias.stride`.
+    A field is named by the end of its path, such as `m` or `bias.stride`. A late value without a
+    name is passed over.
     """
     early, pick, pieces, packer = _formats(file, kernel, late, tuple(fixed))
     return packer, pieces.unpack(early.pack(*pick(fixed)))

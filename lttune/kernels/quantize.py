@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lttune.core.call import TermLayout, for_any_m
 from lttune.core.dtypes import ITEM_BYTES
@@ -16,8 +16,6 @@ from lttune.kernels.binding import term_fields
 PIECE, _MOST_HELD = 8, 4  # As in pieces.cuh and quantize.cu.
 _PREFETCH_BYTES_PER_SM = 32 * 1024  # Three times as much is slower than none.
 _STATIC_TERMS = ("x_scale", "x_zero_point")
-_INPUTS = ("x", "norm_weight", "norm_bias", "residual")
-_ARRAYS = (*_INPUTS, "values", "scales", "zero_points", "sums", "normed", "ranges")
 _MAX_RANGES = 256
 # The scratch memory of a range for the whole tensor.
 RANGES_BYTES = 8 * _MAX_RANGES
@@ -131,15 +129,36 @@ def _rows_ahead(gpu: Gpu, call: QuantizeCall) -> int:
     return gpu.sm_count * max(1, _PREFETCH_BYTES_PER_SM // max(1, row_bytes))
 
 
+@for_any_m
+def _addresses(
+    call: QuantizeCall, arrays: tuple[str, ...]
+) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The field that each array fills, if any, and the fields of those that the call lacks."""
+    norm, has_residual = call.norm or Norm(0), call.residual_stride is not None
+    has = dict.fromkeys(("x", "values", "scales"), True) | {
+        "norm_weight": call.norm is not None,
+        "norm_bias": norm.bias_stride is not None,
+        "residual": has_residual,
+        "sums": has_residual,
+        "normed": norm.is_kept,
+        "zero_points": call.scheme.asymmetric,
+        "ranges": call.scheme.per_tensor,
+    }
+    fields = {name: name for name in has} | {name: f"{name}.data" for name in _STATIC_TERMS}
+    absent = {name: 0 for name, is_there in has.items() if not is_there}
+    return tuple(fields.get(name, "") for name in arrays), absent | term_fields(
+        _STATIC_TERMS, call.terms
+    )
+
+
 @lru_cache(maxsize=16)  # A model's layers meet each new M together, and most share their K.
 def bind(gpu: Gpu, call: QuantizeCall, arrays: tuple[str, ...]) -> Launch:
-    """`arrays` names those whose addresses each launch gives."""
+    """`arrays` names those whose addresses each launch gives, of which the kernel picks its own."""
     block = _threads(gpu, call), _reserved_bytes(gpu, call)
     function = Function(gpu, build(call), *block, dependent=True)
     range_count, norm = min(call.m, _MAX_RANGES), call.norm or Norm(0)
-    late = tuple([f"{name}.data" if name in _STATIC_TERMS else name for name in arrays])
-    fields: dict[str, float] = {name: 0 for name in _ARRAYS if name not in arrays}
-    fields |= term_fields(_STATIC_TERMS, call.terms) | {
+    late, absent = _addresses(call, arrays)
+    fields = absent | {
         "x_stride": call.x_stride,
         "residual_stride": call.residual_stride or 0,
         "values_stride": call.values_stride,

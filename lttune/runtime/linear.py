@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands
@@ -36,13 +35,10 @@ _RESIDUAL, _SUMS, _QUANTIZED = (_PLACES[name] for name in ("residual", "sums", "
 # The quantising kernel reads these a piece at a time, so their alignment counts.
 _FLOATS = "x", "norm_weight", "norm_bias", "residual"
 # For each part, where its arrays are in it and among the operands.
-_IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE = (
-    [(field, _PLACES[name]) for field, name in enumerate(part._fields) if name in _PLACES]
-    for part in (Weight, Prologue, Epilogue)
+_IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE, _IN_FIELDS = (
+    [(field, _PLACES[name]) for field, name in enumerate(names) if name in _PLACES]
+    for names in (Weight._fields, Prologue._fields, Epilogue._fields, FIELDS)
 )
-# From (None, x, *fields), the operands.
-_GIVEN = {name: index for index, name in enumerate(("x", *FIELDS), 1)}
-_as_operands = itemgetter(*(_GIVEN.get(name, 0) for name in _PLACES))
 
 
 def _described(kind: ArrayKind, part: Any, arrays: Any, at: list[int]) -> tuple[Any, ...]:
@@ -153,7 +149,7 @@ def _run(kind: ArrayKind, prepared: tuple[Any, ...], at: list[int]) -> Any:
         for place, allocation in more:
             at[place] = kind.address(array := kind.empty(*allocation))
             results += (array,)
-    launch(kind, ready, tuple.__new__(Operands, at))
+    launch(kind, ready, at)
     return results
 
 
@@ -200,18 +196,25 @@ def linear(
 
 
 @kept_until_reload
-def _slot(*key: Hashable) -> list[Any]:
-    return [None]
+class _Keyed:
+    """What the calls with one key share."""
+
+    def __init__(self, _key: Hashable, _in_use: CacheInUse) -> None:
+        self.arrays: list[tuple[int, int]] = []  # Each one's place in `FIELDS` and in the operands.
+        self.prepared: dict[tuple[int, int], Any] = {}  # By the alignments of w and of the floats.
 
 
 def linear_by_key(
     kind: ArrayKind, key: Hashable, x: Any, cache: str, values: tuple[Any, ...]
 ) -> Any:
     """The same, from the values of `FIELDS`. Calls with one `key` may differ only in addresses."""
-    address, in_use = kind.address, cache or cache_in_use(None)
-    at = [0 if array is None else address(array) for array in _as_operands((None, x, *values))]
-    slot = _slot(
-        key, in_use, at[_W] % 16, (at[_X] | at[_NORM_WEIGHT] | at[_NORM_BIAS] | at[_RESIDUAL]) % 16
-    )
-    slot[0] = prepared = slot[0] or _look_up(kind, x, *parts_of(values), in_use)[0]
+    keyed = _Keyed(key, in_use := cache or cache_in_use(None))
+    keyed.arrays = keyed.arrays or [pair for pair in _IN_FIELDS if values[pair[0]] is not None]
+    address, at = kind.address, [0] * len(_PLACES)
+    at[_X] = address(x)
+    for field, place in keyed.arrays:
+        at[place] = address(values[field])
+    offsets = at[_W] % 16, (at[_X] | at[_NORM_WEIGHT] | at[_NORM_BIAS] | at[_RESIDUAL]) % 16
+    if not (prepared := keyed.prepared.get(offsets)):
+        prepared = keyed.prepared[offsets] = _look_up(kind, x, *parts_of(values), in_use)[0]
     return _run(kind, prepared, at) if prepared else linear(kind, x, *parts_of(values), cache)

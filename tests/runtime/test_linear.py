@@ -1,11 +1,14 @@
 """What `quantize` and a linear layer launch, and with which addresses."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import lttune
 from lttune.core.layer import Epilogue, Prologue, Weight
 from lttune.runtime.linear import linear as run_linear
 from lttune.runtime.linear import linear_by_key
+from tests.dry_gpu import LENT_AT
 
 
 @pytest.fixture
@@ -31,6 +34,19 @@ def test_a_layer_quantises_into_padded_scratch_and_multiplies_that(dry, torch, l
     assert (second["out"], second["bias.data"]) == (y.data_ptr(), bias.data_ptr())
     assert first["scales"] >= first["values"] + 10 * 1008
     assert not dry.lent
+
+
+def test_only_small_calls_of_one_thread_on_the_default_stream_share_scratch(dry, torch, linear):
+    def scratch(m=3, stream=0):
+        dry.stream = stream
+        linear(torch.empty(m, 4096))
+        return dry.launches[0].fields["values"]
+
+    with ThreadPoolExecutor() as pool:
+        kept, of_another_thread = scratch(), pool.submit(scratch).result()
+    assert scratch(2000) == kept != of_another_thread
+    assert scratch(2100) == scratch(stream=7) == LENT_AT != kept
+    assert (dry.launches[1].stream, dry.lent) == (7, [])
 
 
 def test_a_static_asymmetric_layer(dry, torch, linear):
@@ -179,6 +195,6 @@ def test_a_sibling_multiplies_what_the_first_has_quantised(dry, torch, int8):
         (kept.data_ptr(), quantize["scales"])
     ]
     assert quantize["values"] == kept.data_ptr()
-    assert quantize["zero_points"] + 4 * 6 == kept.data_ptr() + kept.numel()
+    assert quantize["scales"] + 8 * 6 == kept.data_ptr() + kept.numel()
     with pytest.raises(lttune.Error, match="quantized must be"):
         run_linear(dry.kind, x[:1], weight, Prologue(quantized=kept), Epilogue())

@@ -21,11 +21,12 @@ from lttune.ops.dense.float_gemm import FloatGemm
 from lttune.ops.dense.gemm_dequant import GemmDequant
 from lttune.ops.glue import quantize_call
 
-# From (values, scales, zero points, *operands), the operands with those three in their places.
-_QUANTIZED = ("x", "x_scale", "x_zero_point")
-_with_quantized = itemgetter(*map((*_QUANTIZED, *Operands._fields).index, Operands._fields))
-_OF_QUANTIZING = (*_QUANTIZED, "norm_weight", "norm_bias", "normed", "residual", "sums")
-_of_quantizing = itemgetter(*map(Operands._fields.index, _OF_QUANTIZING))
+# A launch puts the addresses of these before its operands. The GEMM gets three in their places.
+_MADE = "values", "scales", "zero_points", "ranges"
+_with_quantized = itemgetter(
+    *map(("x", "x_scale", "x_zero_point", "", *Operands._fields).index, Operands._fields)
+)
+_SHARED = Operands._fields.index("quantized")
 
 
 def _norm(given: Arguments, prologue: Prologue) -> Norm | None:
@@ -77,9 +78,9 @@ class _AfterQuantizing(DenseGemm):
         return [*super().builds(call, plan), quantize.build(self._first)]
 
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
-        first = self._first
+        first, arrays = self._first, (*_MADE, *Operands._fields)
         gemm = super().bind(machine, call, plan)  # type: ignore[safe-super]
-        launch_first = None if self._is_given else quantize.bind(machine.gpu, first, _Steps.ARRAYS)
+        launch_first = None if self._is_given else quantize.bind(machine.gpu, first, arrays)
         steps = _Steps(launch_first, gemm, first, self._is_shared)
         return Bound(steps.launch, steps.own_bytes + gemm.scratch_bytes)
 
@@ -103,7 +104,6 @@ class _Steps:
     """
 
     __slots__ = ("_gemm", "_offsets", "_quantize", "own_bytes")
-    ARRAYS = (*_OF_QUANTIZING, "values", "scales", "zero_points", "ranges")
 
     def __init__(
         self,
@@ -117,11 +117,12 @@ class _Steps:
         self._offsets = scales, scales + 4 * first.m, ranges
         self.own_bytes = 0 if is_shared else ranges + quantize.RANGES_BYTES
 
-    def launch(self, stream: int, at: Operands[int], scratch: int) -> None:
-        (scales, zero_points, ranges), values = self._offsets, at.quantized or scratch
-        made = values, values + scales, values + zero_points
+    def launch(self, stream: int, at: Sequence[int], scratch: int) -> None:
+        (scales, zero_points, ranges), values = self._offsets, at[_SHARED] or scratch
+        given = (values, values + scales, values + zero_points, values + ranges, *at)
         if self._quantize:
-            self._quantize(stream, (*_of_quantizing(at), *made, values + ranges))
+            self._quantize(stream, given)
         # `_replace` would take a tenth of the whole call.
-        quantized = tuple.__new__(Operands, _with_quantized(made + at))
-        self._gemm(stream, quantized, scratch + self.own_bytes)
+        self._gemm(
+            stream, tuple.__new__(Operands, _with_quantized(given)), scratch + self.own_bytes
+        )
