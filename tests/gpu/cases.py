@@ -50,16 +50,18 @@ def dequantized(sums, w_scale, x_scale, bias, dtype):
         return y.astype(DTYPES[dtype])
 
 
+def activated(y, name):
+    with np.errstate(over="ignore"):
+        if name == "gelu":
+            return y * np.vectorize(math.erfc, otypes=[float])(-y / math.sqrt(2)) / 2
+        cubic = math.sqrt(8 / math.pi) * (y + 0.044715 * y**3)
+        return y / (1 + np.exp(-y if name == "silu" else -cubic))
+
+
 def gated(y, gate):
     """In float64, and how far the kernels' float32 may be from it."""
     gates, ups = np.split(y.astype(np.float64), 2, -1)
-    with np.errstate(over="ignore"):
-        if gate == "gelu":
-            shares = np.vectorize(math.erfc, otypes=[float])(-gates / math.sqrt(2)) / 2
-        else:
-            cubic = math.sqrt(8 / math.pi) * (gates + 0.044715 * gates**3)
-            shares = 1 / (1 + np.exp(-gates if gate == "silu" else -cubic))
-    return gates * shares * ups, 2**-21 * abs(gates * ups)
+    return activated(gates, gate) * ups, 2**-21 * abs(gates * ups)
 
 
 def expected_gated(y, gate, dtype, reference):

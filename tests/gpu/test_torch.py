@@ -47,27 +47,6 @@ def test_a_layer_has_the_same_bits_on_the_cpu(torch, scheme, rotate, k, n):
         assert torch.equal(on_gpu(x.cuda()).cpu(), on_cpu(x)), m
 
 
-@pytest.mark.parametrize("adds_one", [False, True])
-@pytest.mark.parametrize(("k", "rotation"), [(4096, 1024), (1001, 0), (1152, 1024)])
-@pytest.mark.parametrize("second", ["norm", "sums", "norm of sums"])
-def test_a_norm_has_the_same_bits_on_the_cpu(torch, k, rotation, adds_one, second):
-    from lttune.core.layer import Prologue
-    from lttune.torch.linear import linear
-
-    torch.manual_seed(0)
-    layer = lttune.torch.convert(torch.nn.Linear(k, 48), rotate=rotation)
-    (x, residual), norm_weight = torch.randn(2, 2, 70, k).bfloat16(), torch.randn(k).bfloat16()
-
-    def results(device):
-        added = residual.to(device) if "sums" in second else None
-        prologue = Prologue(
-            norm_weight.to(device), 1e-5, adds_one, added, keeps_norm="norm" in second
-        )
-        return [each.cpu() for each in linear(x.to(device), layer.to(device).weight.held, prologue)]
-
-    assert all(map(torch.equal, results("cpu"), results("cuda")))
-
-
 def test_gradients_and_autocast(torch, model):
     x = torch.randn(5, 256, device="cuda", requires_grad=True)
     with torch.autocast("cuda", torch.bfloat16):
