@@ -1,7 +1,6 @@
 """Replacing a model's linear layers."""
 
 import logging
-import re
 import warnings
 from collections import Counter
 from collections.abc import Collection
@@ -21,6 +20,7 @@ from lttune.torch.layers import replacing
 from lttune.torch.layers.module import Int8Module, check_module, use_cache
 from lttune.torch.selection import Selection
 from lttune.torch.weight import Int8Weight
+from lttune.workloads.models.names import kind as layer_kind
 
 _TOO_LATE_TO_ROTATE = "rotate=True needs float weights, and this model's are quantised"
 _log = logging.getLogger("lttune")
@@ -121,7 +121,7 @@ def _report(model: nn.Module, chosen: Selection) -> None:
     share = f"{converted / max(converted + total, 1):.0%} of the model's weights are int8"
     _log.info("%s, not counting embeddings", share)
     if chosen.small:
-        names = dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in chosen.small)
+        names = dict.fromkeys(map(layer_kind, chosen.small))
         _log.info("these small layers stay in float, unless small=True: %s", ", ".join(names))
     if missed.total() > converted:
         ((kind, _),) = missed.most_common(1)

@@ -111,6 +111,14 @@ def test_what_save_writes_runs_as_it_is(worker, tmp_path, family, rotate, flag, 
     assert max(found.values()) < 0.005
 
 
+def test_a_saved_qwen2_moe_has_in_float_the_gate_that_vllm_never_quantises(worker, tmp_path):
+    int8 = float_model("qwen2_moe", **FAMILIES["qwen3_moe"], shared_expert_intermediate_size=256)
+    model = worker.load(save(int8, tmp_path, "int8"), "lttune")
+    gates = (each.model.layers[1].mlp.shared_expert_gate.weight for each in (model, int8))
+    assert torch.equal(*gates)
+    assert "mlp.shared_expert.down_proj" in taken(model)
+
+
 def test_each_layer_keeps_its_own_rotation(worker, tmp_path):
     int8 = lttune.torch.convert(float_model(), skip=["*.self_attn.*", "lm_head"], rotate=64)
     int8 = lttune.torch.convert(int8, skip=["*.o_proj", "lm_head"])
