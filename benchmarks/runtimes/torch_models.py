@@ -3,7 +3,7 @@
 python -m benchmarks.runtimes.torch_models [compiled] [eager]
 
 It needs diffusers, sentence-transformers and torchao. Times are by the wall clock, and ours are
-with the default plans. Flux is compiled block by block, as diffusers advises.
+with the default plans.
 """
 
 import argparse
@@ -99,14 +99,17 @@ TORCHAO = {
 OURS = {"lttune": lttune.torch.convert, "lttune glue": partial(lttune.torch.convert, glue=True)}
 RECIPES = {"bf16": lambda _: None} | OURS | TORCHAO
 PLAIN, JOINED = ("bf16", "lttune"), ("bf16", *OURS)
-# Each case's model, and its sides.
+# Each case's model, its sides, and the model's method that compiles it.
 COMPILED = {
-    "Flux": (flux, (*PLAIN, *TORCHAO)),
+    "Flux": (flux, PLAIN, "compile"),
+    "Flux, block by block": (flux, (*PLAIN, *TORCHAO), "compile_repeated_blocks"),
+    "BERT-large, 64 x 256": (partial(bert, 64, 256), PLAIN, "compile"),
+    "ViT-L, batch 64": (partial(vit, 64), PLAIN, "compile"),
+}
+EAGER = {
+    "Flux": (flux, PLAIN),
     "BERT-large, 64 x 256": (partial(bert, 64, 256), JOINED),
     "ViT-L, batch 64": (partial(vit, 64), JOINED),
-}
-EAGER = COMPILED | {
-    "Flux": (flux, PLAIN),
     "BERT-large, 1 x 32": (partial(bert, 1, 32), JOINED),
     "ViT-L, batch 1": (partial(vit, 1), JOINED),
     "Whisper's encoder, batch 1": (partial(whisper, 1), PLAIN),
@@ -117,7 +120,7 @@ EAGER = COMPILED | {
 
 
 class Side:
-    def __init__(self, make, recipe, is_compiled=False):
+    def __init__(self, make, recipe, compiler=None):
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
         torch.set_default_dtype(torch.bfloat16)
@@ -125,8 +128,8 @@ class Side:
             model, self._run = make()
         torch.set_default_dtype(torch.float32)
         RECIPES[recipe](model.to(torch.bfloat16).eval())
-        if is_compiled:
-            getattr(model, "compile_repeated_blocks", model.compile)()
+        if compiler:
+            getattr(model, compiler)()
         with waiting():
             self._sample = self._run().flatten()[: 2**16].float().cpu().numpy()
         torch.cuda.empty_cache()
@@ -163,14 +166,14 @@ def race(label, sides):
 def compiled():
     """Each side has a process of its own, so that they compile at once."""
     started = {
-        (case, name): remote.start(Side, make, name, True)
-        for case, (make, names) in COMPILED.items()
+        (case, name): remote.start(Side, make, name, compiler)
+        for case, (make, names, compiler) in COMPILED.items()
         for name in names
     }
     with remote.ending(started):
         for ask in started.values():
             ask("sample")
-        for case, (_, names) in COMPILED.items():
+        for case, (_, names, _) in COMPILED.items():
             race(f"{case}, compiled", {name: started[case, name] for name in names})
 
 

@@ -165,7 +165,7 @@ struct Row {
     span.first = first + threadIdx.x / kWarpSize * kCount * kWarpSize + threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) raw[i] = load(span.index(i));
-    if (kIsWide && !LONG_ROWS) prefetch(token + args.rows_ahead);
+    if (kIsWide && !LONG_ROWS) prefetch(token - args.rows_ahead);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) span.pieces[i] = unpack(raw[i], span.index(i), is_first_look);
     rotate(span, args.k);
@@ -209,7 +209,7 @@ struct Row {
   // A block loads nothing while it rotates, so it asks the L2 for the row of a later one.
   __device__ void prefetch(int64_t later) const {
     const int at = threadIdx.x * kMostHeld * kPiece;
-    if (later >= args.m || at >= args.k) return;
+    if (later < 0 || at >= args.k) return;
     prefetch_to_l2(args.x + (later * args.x_stride + at) * kInBytes);
     if (RESIDUAL) prefetch_to_l2(args.residual + (later * args.residual_stride + at) * kInBytes);
   }
@@ -232,7 +232,9 @@ extern "C" __global__ void __launch_bounds__(1024)
 template <int kHeld>
 __device__ inline void quantize_row(const Quantize& args) {
   __shared__ BlockSum squares;
-  const int token = blockIdx.x, thread = threadIdx.x;
+  // The last rows come first, as the kernel before has left those in the L2. This one then leaves
+  // the first rows there, with which the GEMM begins.
+  const int token = args.m - 1 - blockIdx.x, thread = threadIdx.x;
   // The GEMM that follows may fetch its weights once everything earlier has ended or, if they are
   // constant, at once. Memory then stays busy from one GEMM to the next.
   if (args.constant_weights) admit_next_kernel();
