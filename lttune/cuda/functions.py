@@ -102,6 +102,13 @@ def _loaded(function: Function) -> _Loaded:
     return _Loaded((load_driver().cuLaunchKernelEx, handle, sizes, rest), config, build)
 
 
+class Tape(int):
+    """It stands for the default stream, and keeps the packed launches instead of running them."""
+
+    def __init__(self) -> None:
+        self.launches: list[tuple[Any, ...]] = []
+
+
 class Launcher:
     """Threads may share one.
 
@@ -109,23 +116,24 @@ class Launcher:
     garbage collection, which stops the process for a good part of a second.
     """
 
-    __slots__ = ("_blocks", "_default_config", "_loaded", "_packer", "_pieces")
+    __slots__ = ("_blocks", "_loaded", "_packer", "_pieces")
 
     def __init__(
         self, loaded: _Loaded, blocks: int, packer: structs.Packer, pieces: tuple[bytes, ...]
     ) -> None:
         self._loaded, self._blocks, self._packer, self._pieces = loaded, blocks, packer, pieces
-        self._default_config = _CONFIG.pack(blocks, loaded.parts[2], 0, loaded.parts[3])
 
     def __call__(self, stream: int, late: tuple[Any, ...], _scratch: int = 0) -> None:
         """Any values after the late fields' are ignored."""
         launch_kernel, handle, sizes, listed = self._loaded.parts
         packer, argument = self._packer, c_char_p()  # Setting its value is faster than passing it.
         argument.value = packer.pack(*packer.pick(self._pieces + late))
-        config = (
-            _CONFIG.pack(self._blocks, sizes, stream, listed) if stream else self._default_config
-        )
-        if status := launch_kernel(config, handle, byref(argument), None):
+        config = _CONFIG.pack(self._blocks, sizes, stream, listed)
+        if type(stream) is Tape:
+            stream.launches.append(
+                (launch_kernel, config, handle, byref(argument), self._loaded.build)
+            )
+        elif status := launch_kernel(config, handle, byref(argument), None):
             raise driver.failure("cuLaunchKernelEx", status, self._loaded.build)
 
 

@@ -21,6 +21,7 @@ class Bound(NamedTuple):
 
     launch: Callable[[int, Any, int], None]  # Stream, operands and scratch.
     scratch_bytes: int = 0
+    is_repeatable: bool = False  # It runs only Launchers, whose launches may be kept on a Tape.
 
 
 def aligned(size_bytes: int) -> int:

@@ -4,7 +4,6 @@ A call describes its arrays, and that description is the key to a prepared launc
 and choosing happens the first time that a description is met.
 """
 
-import threading
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +13,11 @@ from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind, dense_strides, describe
 from lttune.ops import CALLS, OPERATIONS
 from lttune.ops.arguments import Arguments, number_bits
-from lttune.runtime import overlap
+from lttune.runtime import overlap, repeating
 from lttune.runtime.caches import CacheInUse, cache_in_use, kept_until_reload
 from lttune.runtime.ready import Ready
 
 _OUT = Operands._fields.index("out")
-_KEPT_BYTES = 8 * 2**20
 
 
 class _Prepared(NamedTuple):
@@ -41,40 +39,23 @@ def _prepare(
     return _Prepared(ready, output, given.numbers, overlap.neighbours(given))
 
 
-class _KeptScratch(threading.local):
-    """Asking the allocator for scratch memory takes a tenth of a small call's time.
-
-    So on the default stream, which no graph can capture, a thread's calls all use the same.
-    """
-
-    def __init__(self) -> None:
-        self.by_gpu: dict[driver.Gpu, tuple[int, Any]] = {}  # Its address, and its array.
-
-    def add(self, kind: ArrayKind, gpu: driver.Gpu) -> tuple[int, Any]:
-        array = kind.empty((_KEPT_BYTES,), (1,), kind.dtype("int8"))
-        return self.by_gpu.setdefault(gpu, (kind.address(array), array))
-
-
-_kept = _KeptScratch()
-
-
 def launch(kind: ArrayKind, ready: Ready, at: Sequence[int]) -> None:
     """On the current stream of the call's GPU, which must be the current one."""
     stream = kind.stream(ready.gpu.index)
     if ready.awaited:
         ready.catch_up(stream)
-    launch_plan, scratch_bytes = ready.bound
-    if not scratch_bytes:
-        launch_plan(stream, at, 0)
-    elif not stream and scratch_bytes <= _KEPT_BYTES:
-        launch_plan(stream, at, (_kept.by_gpu.get(ready.gpu) or _kept.add(kind, ready.gpu))[0])
-    else:
+    launch_plan, scratch_bytes, is_repeatable = ready.bound
+    if is_repeatable and not stream and scratch_bytes <= repeating.SCRATCH_BYTES:
+        repeating.repeat(kind, ready.gpu, launch_plan, at)
+    elif scratch_bytes:
         # It comes from the caller's allocator, which reuses it in the order of this stream.
         scratch = kind.scratch(scratch_bytes, stream)
         try:
             launch_plan(stream, at, int(scratch))
         finally:
             kind.release(scratch)
+    else:
+        launch_plan(stream, at, 0)
     if ready.tally:
         ready.tally()
 

@@ -1,6 +1,7 @@
 """What `quantize` and a linear layer launch, and with which addresses."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -47,6 +48,19 @@ def test_only_small_calls_of_one_thread_on_the_default_stream_share_scratch(dry,
     assert scratch(2000) == kept != of_another_thread
     assert scratch(2100) == scratch(stream=7) == LENT_AT != kept
     assert (dry.launches[1].stream, dry.lent) == (7, [])
+
+
+def test_a_repeated_call_launches_what_a_new_one_does(dry, torch, int8):
+    out, weight = torch.empty(40, 96), Weight(int8(96, 64), torch.ones(96))
+    kind, xs = replace(dry.kind, empty=lambda *_: out), torch.ones(2, 40, 64).unbind()
+    run_linear(
+        dry.kind, xs[0], weight, Prologue(), Epilogue()
+    )  # This allocates the scratch memory.
+    dry.launches.clear()
+    for x in *xs, *xs:
+        run_linear(kind, x, weight, Prologue(), Epilogue())
+    assert dry.launches[:4] == dry.launches[4:]
+    assert [launch.fields["x"] for launch in dry.launches[4::2]] == [x.data_ptr() for x in xs]
 
 
 def test_a_static_asymmetric_layer(dry, torch, linear):

@@ -6,7 +6,7 @@ from operator import itemgetter
 from lttune.core.call import FULL_ALIGNMENT, GATES, Call, Operands, TermLayout
 from lttune.core.dtypes import FP8
 from lttune.core.layer import Epilogue, Prologue, Weight
-from lttune.core.plan import Plan
+from lttune.core.plan import KernelPlan, Plan
 from lttune.core.scheme import quantized_length
 from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
@@ -82,7 +82,9 @@ class _AfterQuantizing(DenseGemm):
         gemm = super().bind(machine, call, plan)  # type: ignore[safe-super]
         launch_first = None if self._is_given else quantize.bind(machine.gpu, first, arrays)
         steps = _Steps(launch_first, gemm, first, self._is_shared)
-        return Bound(steps.launch, steps.own_bytes + gemm.scratch_bytes)
+        return Bound(
+            steps.launch, steps.own_bytes + gemm.scratch_bytes, isinstance(plan, KernelPlan)
+        )
 
 
 class _Int8Linear(_AfterQuantizing, GemmDequant): ...
