@@ -35,12 +35,12 @@ def on_gpu(model):
 @pytest.mark.parametrize("offload", OFFLOADS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_loaded_model_gives_the_same_when_offloaded(tmp_path, family, offload):
-    lttune.torch.save(resident := lttune.torch.convert(denoiser(family)), tmp_path)
-    expected = on_gpu(resident.cuda())
+    lttune.torch.save(lttune.torch.convert(denoiser(family)), tmp_path)
+    expected = on_gpu(lttune.torch.load(tmp_path).cuda())
     assert 0 < error(expected, on_gpu(denoiser(family).cuda())) < 0.03
     OFFLOADS[offload](pipeline_of(family, model := lttune.torch.load(tmp_path)))
     for _ in range(3):
-        assert error(on_gpu(model), expected) < 1e-4
+        assert torch.equal(on_gpu(model), expected)
 
 
 @pytest.mark.filterwarnings("ignore:the timings of .* were erratic")  # Tests may share the GPU.
