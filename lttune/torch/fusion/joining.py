@@ -101,9 +101,11 @@ def _kind(layer: Any) -> Hashable:
 
 
 def rejoin(layers: Sequence[Any]) -> None:
+    if join_of(layers):
+        return
     kinds = set(map(_kind, layers))
     if len(kinds) > 1 or None in kinds or len(set(layers)) < len(layers):
         return
     bias_dtypes = {layer.bias.dtype for layer in layers if layer.bias is not None}
-    if len(bias_dtypes) < 2 and not any(map(is_watched, layers)) and not join_of(layers):
+    if len(bias_dtypes) < 2 and not any(map(is_watched, layers)):
         Join(layers)

@@ -1,7 +1,7 @@
 """What every module with int8 weights does as it is moved, given weights and loaded."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -66,6 +66,15 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             value = nn.Parameter(value, requires_grad=False)
         super().__setattr__(name, value)
 
+    def _tensors(self) -> Iterator[Tensor]:
+        """For an int8 weight, first an empty one like its floats, and then those that it holds."""
+        for given in self._parameters.values():
+            if isinstance(given, Int8Weight):
+                yield (held := given.held).w.new_empty(0, dtype=given.dtype)
+                yield from (part for part in held if isinstance(part, Tensor))
+            elif given is not None:
+                yield from (given,) if given.grad is None else (given, given.grad)
+
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`half()` and its like change the floats that a weight shows, and none of its values.
 
@@ -76,6 +85,9 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             sample = change(tensor.new_empty(0))
             return change(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
 
+        # sentence-transformers moves a model to where it is already, at every call.
+        if not (self._modules or self._buffers) and all(change(t) is t for t in self._tensors()):
+            return self
         weights = self.int8_weights()
         try:
             self._parameters.update(dict.fromkeys(weights))

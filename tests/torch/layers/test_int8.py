@@ -268,3 +268,12 @@ def test_tracers_also_work_with_gradients_on():
             with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
                 assert torch.equal(compiled(x), model(x))
         assert torch.equal(torch.jit.trace(model, x)(-x), model(-x))
+
+
+def test_a_move_that_changes_nothing_keeps_the_weight_and_sharing_reaches_its_values():
+    layer = Int8Linear.from_linear(nn.Linear(32, 8).bfloat16())
+    weight, scale = layer.weight, layer.weight.scale.clone()
+    layer.to("cpu").bfloat16().type(torch.bfloat16).share_memory()
+    assert layer.weight is weight
+    assert (weight.qdata.dtype, torch.equal(weight.scale, scale)) == (torch.int8, True)
+    assert all(tensor.is_shared() for tensor in (weight.qdata, weight.scale, layer.bias))
