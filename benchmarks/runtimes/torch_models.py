@@ -1,9 +1,9 @@
 """Converted diffusion models and encoders against bfloat16, with random weights.
 
-python -m benchmarks.runtimes.torch_models [compiled] [eager]
+python -m benchmarks.runtimes.torch_models [compiled] [torchao] [eager]
 
 It needs diffusers, sentence-transformers and torchao. Times are by the wall clock, and ours are
-with the default plans.
+with the default plans. torchao turns on a search of Inductor's, which takes several minutes.
 """
 
 import argparse
@@ -22,7 +22,10 @@ from lttune.runtime.ready import waiting
 
 DEVICE, ROUNDS, TURN_S = "cuda", 9, 0.1
 LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
-LARGE |= {"num_hidden_layers": 24}
+LARGE |= {"num_hidden_layers": 24, "attn_implementation": "unmasked"}
+# No input is padded. Compiled, transformers would still make a mask, with which attention can fall
+# back to float32 and take half of every side's time.
+transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
 
 
 def flux():
@@ -81,7 +84,7 @@ def minilm(count):
 
 
 def with_torchao(recipe, model):
-    """On the layers that `convert` swaps."""
+    """On the layers that `convert` swaps. Its int8 refuses the modulation's single row."""
     from torchao import quantization as ao
 
     fp8 = ao.Float8DynamicActivationFloat8WeightConfig
@@ -90,7 +93,12 @@ def with_torchao(recipe, model):
         "fp8 by tensor": lambda: fp8(granularity=ao.PerTensor()),
         "int8": ao.Int8DynamicActivationInt8WeightConfig,
     }[recipe]()
-    ao.quantize_(model, config, lambda m, name: type(m) is torch.nn.Linear and "blocks." in name)
+
+    def is_swapped(module, name):
+        is_refused = recipe == "int8" and ".norm" in name
+        return type(module) is torch.nn.Linear and "blocks." in name and not is_refused
+
+    ao.quantize_(model, config, is_swapped)
 
 
 TORCHAO = {
@@ -102,10 +110,10 @@ PLAIN, JOINED = ("bf16", "lttune"), ("bf16", *OURS)
 # Each case's model, its sides, and the model's method that compiles it.
 COMPILED = {
     "Flux": (flux, PLAIN, "compile"),
-    "Flux, block by block": (flux, (*PLAIN, *TORCHAO), "compile_repeated_blocks"),
     "BERT-large, 64 x 256": (partial(bert, 64, 256), PLAIN, "compile"),
     "ViT-L, batch 64": (partial(vit, 64), PLAIN, "compile"),
 }
+BY_BLOCK = {"Flux, block by block": (flux, (*PLAIN, *TORCHAO), "compile_repeated_blocks")}
 EAGER = {
     "Flux": (flux, PLAIN),
     "BERT-large, 64 x 256": (partial(bert, 64, 256), JOINED),
@@ -163,17 +171,17 @@ def race(label, sides):
         print(f"  {peer} over {', '.join(gains)}", flush=True)
 
 
-def compiled():
+def compiled(cases):
     """Each side has a process of its own, so that they compile at once."""
     started = {
         (case, name): remote.start(Side, make, name, compiler)
-        for case, (make, names, compiler) in COMPILED.items()
+        for case, (make, names, compiler) in cases.items()
         for name in names
     }
     with remote.ending(started):
         for ask in started.values():
             ask("sample")
-        for case, (_, names, _) in COMPILED.items():
+        for case, (_, names, _) in cases.items():
             race(f"{case}, compiled", {name: started[case, name] for name in names})
 
 
@@ -186,9 +194,15 @@ def eager():
         race(f"{case}, eager", sides)
 
 
+PARTS = {
+    "compiled": partial(compiled, COMPILED),
+    "torchao": partial(compiled, BY_BLOCK),
+    "eager": eager,
+}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="compiled or eager; default: both")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     print(harness.machine(), "with transformers", transformers.__version__)
-    for part in parser.parse_args().parts or ("compiled", "eager"):
-        {"compiled": compiled, "eager": eager}[part]()
+    for part in parser.parse_args().parts or PARTS:
+        PARTS[part]()
