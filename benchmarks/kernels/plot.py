@@ -1,4 +1,4 @@
-"""Plot the speed-ups of benchmarks.kernels.fused against M. Needs matplotlib, and no GPU.
+"""Plot the speed-ups of benchmarks.kernels.fused against M. Needs pandas, and no GPU.
 
 python -m benchmarks.kernels.plot docs/reference/fused.csv docs/reference/fused.png
 """

@@ -1,10 +1,8 @@
 """`lttune check`."""
 
-import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -13,7 +11,7 @@ from rich.progress import Progress
 
 from lttune.check.screen import screen
 from lttune.check.text import DEFAULT_TOKENS, MIN_TOKENS
-from lttune.cli.output import note, printable
+from lttune.cli.output import note, print_json, printable
 from lttune.cli.paths import FILE
 from lttune.workloads.models.sources import require
 
@@ -57,7 +55,10 @@ def check(
         found = checking.check(
             model, text, most_tokens=tokens, skip=skip, rotate=not no_rotate, progress=progress
         )
-    click.echo(json.dumps(asdict(found), indent=2) if as_json else printable(screen(found)))
+    if as_json:
+        print_json(found)
+    else:
+        click.echo(printable(screen(found)))
 
 
 @contextmanager
