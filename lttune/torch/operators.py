@@ -25,7 +25,8 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 def autocast(x: Tensor) -> Tensor:
     """x as PyTorch would give it to a float layer."""
     kind = x.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    # PyTorch 2.11 cannot compile `is_autocast_available`.
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
         return x.to(torch.get_autocast_dtype(kind))
     return x
 

@@ -46,11 +46,8 @@ def linear_calls(
     given: Arguments, weight: Weight, prologue: Prologue, epilogue: Epilogue
 ) -> tuple[QuantizeCall, Call]:
     """The parts give the options, and `given` the arrays."""
-    dtype, gate, activation = (
-        given.array("w", ("int8", FP8)).dtype,
-        epilogue.gate,
-        epilogue.activation,
-    )
+    dtype = given.array("w", ("int8", FP8)).dtype
+    gate, activation = epilogue.gate, epilogue.activation
     if (gate or activation) and dtype == FP8:
         raise ArgumentError("a gate needs int8 weights, and so does an activation")
     if activation and (gate or activation not in GATES):
@@ -62,7 +59,7 @@ def linear_calls(
         raise ArgumentError("only int8 with a dynamic scale for each token can be shared")
     values = Array("x", (first.m, first.k), (first.values_stride, 1), dtype, FULL_ALIGNMENT)
     terms = [TermLayout("x_scale"), TermLayout("x_zero_point", dtype="int32")]
-    # The kernel just before is always `quantize`, which starts after any write of the weights.
+    # The GEMM follows `quantize`, its own or a sibling's, which waits for any write of the weights.
     call = dense_call(given, values, first.dtype, True, gate, terms[: 1 + first.scheme.asymmetric])
     return first, call._replace(activation=activation)
 

@@ -92,7 +92,7 @@ def test_what_only_looks_like_a_norm_stays_outside():
                 x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-5) * weight,
                 functional.rms_norm(x, [K], weight, 1e-5) + weight,
                 functional.layer_norm(x, [K], weight, eps=2.0),
-                functional.layer_norm(x, [K], weight).half().float(),
+                functional.layer_norm(x, [K], weight).half(),
             ),
         )
 
@@ -146,3 +146,10 @@ def test_inductor_runs_the_pass_unasked_and_gradients_flow():
     with torch.enable_grad():
         gradients = [torch.autograd.grad(f(x.requires_grad_()).sum(), x)[0] for f in (run, block)]
     assert error(*gradients) < 0.005
+
+
+def test_it_compiles_whole_under_autocast():
+    first, second = layer(), layer()
+    with torch.autocast("cpu", torch.bfloat16):
+        calls = check(lambda x: [second(functional.gelu(first(x)))], torch.randn(5, K))
+    assert calls == ["gelu", ""]
