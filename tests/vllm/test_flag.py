@@ -116,7 +116,8 @@ def test_a_saved_qwen2_moe_has_in_float_the_gate_that_vllm_never_quantises(worke
     model = worker.load(save(int8, tmp_path, "int8"), "lttune")
     gates = (each.model.layers[1].mlp.shared_expert_gate.weight for each in (model, int8))
     assert torch.equal(*gates)
-    assert "mlp.shared_expert.down_proj" in taken(model)
+    names = "shared_expert.down_proj", "shared_experts.down_proj"  # In vLLM 0.26, and in 0.36.
+    assert sum(name.endswith(names) for name in taken(model)) == 1
 
 
 def test_each_layer_keeps_its_own_rotation(worker, tmp_path):
