@@ -30,6 +30,13 @@ class Group(NamedTuple):
         return f"{self.title} on {self.machine}"
 
 
+def second_choices(entries: Iterable[Entry]) -> set[Group]:
+    """The groups whose rows are for other readers, on a machine that has better ones."""
+    groups = set(map(Group.of, entries))
+    with_best = {group.machine for group in groups if group.role is Role.BEST}
+    return {g for g in groups if g.role is not Role.BEST and g.machine in with_best}
+
+
 def grouped(entries: Iterable[Entry]) -> dict[Group, list[Entry]]:
     """The groups in order, each with its rows by layer and then M."""
     groups = defaultdict(list)

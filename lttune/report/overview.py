@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from lttune.cache.entry import Entry, Role
-from lttune.report.groups import Group, grouped
+from lttune.cache.entry import Entry
+from lttune.report.groups import Group, grouped, second_choices
 from lttune.report.points import Point, points_of
 from lttune.report.spread import Spread
 from lttune.report.text import counted
@@ -78,8 +78,8 @@ def overview(entries: Sequence[Entry], cache: Iterable[Entry], height: int) -> l
 
     `cache` holds their `gemm` rows too, which tell how fast cuBLASLt is.
     """
-    with_best = {entry.origin.machine for entry in entries if entry.role is Role.BEST}
-    in_use = [e for e in entries if e.role is Role.BEST or e.origin.machine not in with_best]
+    passed_over = second_choices(entries)
+    in_use = [entry for entry in entries if Group.of(entry) not in passed_over]
     groups, points = grouped(in_use), points_of(in_use, cache)
     layer_counts = {group: len({(e.k, e.n) for e in rows}) for group, rows in groups.items()}
 

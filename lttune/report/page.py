@@ -44,8 +44,7 @@ def _layer(points: Layer, plotted: bool) -> Iterator[str]:
     yield f"<details><summary>Winners: {summary(points)}</summary><table>"
     yield _row("th", ["M", *(heading for _, heading, _ in _COLUMNS), "plan"])
     for point in points:
-        values = ((getattr(point, field), form) for field, _, form in _COLUMNS)
-        numbers = (form.format(value) if value else "-" for value, form in values)
+        numbers = (point.cell(field, form) for field, _, form in _COLUMNS)
         yield _row("td", [str(point.entry.m), *numbers, str(point.entry.plan)])
     yield "</table></details>"
 

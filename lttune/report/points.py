@@ -56,6 +56,10 @@ class Point:
     def percent_of_limit(self) -> float | None:
         return self.limit_us and self.tuned_us and 100 * self.limit_us / self.tuned_us
 
+    def cell(self, field: str, form: str) -> str:
+        """One of its figures in this format, or a dash if that is not known."""
+        return "-" if (value := getattr(self, field)) is None else form.format(value)
+
 
 def points_of(entries: Iterable[Entry], cache: Iterable[Entry]) -> dict[Entry, Point]:
     """`cache` holds their `gemm` rows too, whose default is cuBLASLt's own pick if it has any."""

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from lttune.cache.entry import Entry, Role, Source
-from lttune.report.groups import Group, grouped
+from lttune.cache.entry import Entry, Source
+from lttune.report.groups import Group, grouped, second_choices
 from lttune.report.points import Point, points_of
 from lttune.report.text import aligned
 
@@ -23,7 +23,7 @@ class Table(NamedTuple):
     group: Group
     source: Source
     points: list[Point]
-    is_second_choice: bool  # Its rows are for other readers, and the machine has better ones.
+    is_second_choice: bool
 
     @property
     def title(self) -> str:
@@ -36,21 +36,18 @@ class Table(NamedTuple):
 
 
 def _cells(point: Point) -> list[str]:
-    values = ((getattr(point, field), form) for field, _, form in _COLUMNS)
-    numbers = ("-" if value is None else form.format(value) for value, form in values)
+    numbers = (point.cell(field, form) for field, _, form in _COLUMNS)
     return [*map(str, point.entry.problem[:3]), *numbers, str(point.entry.plan)]
 
 
 def tables(entries: Sequence[Entry], cache: Iterable[Entry]) -> list[Table]:
     """One for each machine, source, operation and role. `entries` are among those of `cache`."""
-    with_best = {entry.origin.machine for entry in entries if entry.role is Role.BEST}
-    points = points_of(entries, cache)
+    points, passed_over = points_of(entries, cache), second_choices(entries)
     kept: dict[tuple[Group, Source], list[Point]] = defaultdict(list)
     for group, rows in grouped(entries).items():
         for entry in rows:
             kept[group, entry.origin.source].append(points[entry])
     found = (
-        Table(group, source, rows, group.role is not Role.BEST and group.machine in with_best)
-        for (group, source), rows in kept.items()
+        Table(group, source, rows, group in passed_over) for (group, source), rows in kept.items()
     )
     return sorted(found, key=lambda t: (t.group.machine, t.source, t.group.operation, t.group.role))
