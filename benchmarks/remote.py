@@ -58,3 +58,13 @@ def speedup(times, peer, name):
 
 def medians(times):
     return ", ".join(f"{name} {statistics.median(ms):.2f} ms" for name, ms in times.items())
+
+
+def show(label, times, rivals=()):
+    """Our sides' speed-ups over the fastest of the `rivals` that ran, and over the side "bf16"."""
+    print(f"{label}: {medians(times)}")
+    ours = [name for name in times if name not in ("bf16", *rivals)]
+    fastest = sorted(times.keys() & rivals, key=lambda name: statistics.median(times[name]))[:1]
+    for peer in dict.fromkeys((*fastest, "bf16")):
+        gains = (f"{name} {speedup(times, peer, name):.3f}" for name in ours)
+        print(f"  {peer} over {', '.join(gains)}", flush=True)

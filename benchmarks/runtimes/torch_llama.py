@@ -11,7 +11,6 @@ import argparse
 import copy
 import json
 import os
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -59,15 +58,6 @@ def generate_ms(*arguments, **options):
     return 1e3 * (time.perf_counter() - started)
 
 
-def show(label, times):
-    print(f"{label}: {remote.medians(times)}")
-    peers = [name for name in times if name.startswith("bf16")]
-    best = min(peers, key=lambda name: statistics.median(times[name]))
-    for peer in dict.fromkeys((best, "bf16")):
-        gains = (f"{n} {remote.speedup(times, peer, n):.3f}" for n in times if n not in peers)
-        print(f"  {peer} over {', '.join(gains)}", flush=True)
-
-
 @torch.no_grad()
 def eager(size, cache):
     bf16 = llama(size)
@@ -89,7 +79,7 @@ def eager(size, cache):
     cases = {f"batch {batch}": (batch, PROMPT, NEW_TOKENS // 4) for batch in BATCHES}
     for label, sizes in (cases | {"prefill": (1, PREFILL, 1)}).items():
         sides = {name: partial(generate_ms, model, *sizes) for name, model in models.items()}
-        show(f"{size}, eager, {label}", remote.race(sides, ROUNDS))
+        remote.show(f"{size}, eager, {label}", remote.race(sides, ROUNDS), ["bf16", *PEERS])
 
 
 class Compiled:
@@ -116,7 +106,7 @@ def compiled(batch):
         errors = {name: ask("error") for name, ask in started.items()}
         print("compiled against eager logits:", {name: round(e, 3) for name, e in errors.items()})
         sides = {name: partial(ask, "ms") for name, ask in started.items()}
-        show(f"8B, compiled, batch {batch}", remote.race(sides, ROUNDS))
+        remote.show(f"8B, compiled, batch {batch}", remote.race(sides, ROUNDS))
     # Compiling changes how the steps between the layers round. Unrelated logits would give 1.4.
     if not max(errors.values()) < 0.3:
         raise SystemExit("a compiled model disagrees with its eager self")

@@ -8,7 +8,6 @@ with the default plans. torchao turns on a search of Inductor's, which takes sev
 
 import argparse
 import random
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -162,13 +161,7 @@ def race(label, sides):
     # Random weights magnify what rounds differently. Unrelated results would give 1.4.
     harness.check_close({n: torch.from_numpy(ask("sample")) for n, ask in sides.items()}, 0.2)
     times = remote.race({name: partial(ask, "ms") for name, ask in sides.items()}, ROUNDS)
-    print(f"{label}: {remote.medians(times)}")
-    best = sorted(TORCHAO.keys() & times, key=lambda name: statistics.median(times[name]))[:1]
-    for peer in "bf16", *best:
-        gains = (
-            f"{name} {remote.speedup(times, peer, name):.3f}" for name in OURS if name in times
-        )
-        print(f"  {peer} over {', '.join(gains)}", flush=True)
+    remote.show(label, times, TORCHAO)
 
 
 def compiled(cases):
