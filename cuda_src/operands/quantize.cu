@@ -5,8 +5,7 @@
 // NORM          quantises the row's RMSNorm. The row times the norm's weight gives the values, and
 //               only their scale is divided by the root mean square. So one reduction will do.
 // CENTERS       makes that a LayerNorm, with a weight for each sample and, if NORM_BIAS, a bias.
-// Its
-//               mean and variance take a first look at the row, which leaves that in the L1.
+//               Its mean and variance take a first look at the row, which leaves that in the L1.
 // NORM_ADDS_ONE multiplies by one more than the weight, as Gemma does.
 // KEEPS_NORM    also stores the norm's floats.
 // RESIDUAL      first adds a row to x's. It stores their sum, unless it stores the norm's floats.

@@ -53,6 +53,10 @@ class Prologue(NamedTuple):
     quantized: Any = None
 
     @property
+    def only_quantizes(self) -> bool:
+        return self._replace(constant_weights=False) == NO_PROLOGUE
+
+    @property
     def returns_floats(self) -> bool:
         return self.keeps_norm or self.residual is not None
 

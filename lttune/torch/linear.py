@@ -87,7 +87,7 @@ def _of_x(of_y: Tensor, w: Tensor, w_scale: Tensor, rotation: int) -> Tensor:
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.weight, prologue, epilogue = parts_of(tuple(inputs[2:]))
-    assert prologue._replace(constant_weights=False) == NO_PROLOGUE, "no gradient"
+    assert prologue.only_quantizes, "no gradient"
     assert epilogue._replace(bias=None) == NO_EPILOGUE, "no gradient"
     ctx.has_bias = epilogue.bias is not None
 

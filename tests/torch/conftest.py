@@ -38,9 +38,9 @@ def calls(monkeypatch):
 
     seen, real = [], plain.linear
 
-    def noting(x, weight, prologue, epilogue, *normed):
+    def noting(x, weight, prologue, epilogue):
         seen.append((len(weight.w), prologue.norm_weight is not None, epilogue.gate))
-        return real(x, weight, prologue, epilogue, *normed)
+        return real(x, weight, prologue, epilogue)
 
     monkeypatch.setattr(plain, "linear", noting)
     return seen

@@ -56,8 +56,8 @@ def read(kind: Any, source: str, config: Any, place: Any, arguments: dict[str, A
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     with init_empty_weights(), _default_dtype(dtype):
         model = kind.from_config(config)
-    files = _tensors(source, place, arguments.get("variant"))
-    if missing := model.state_dict().keys() - files.keys():
+    files, wanted = _tensors(source, place, arguments.get("variant")), model.state_dict()
+    if missing := wanted.keys() - files.keys():
         raise FileError(f"its files lack {min(missing)}")
     described.check_files(scaled := {key for key in files if f"{key}_scale" in files})
 
@@ -66,7 +66,7 @@ def read(kind: Any, source: str, config: Any, place: Any, arguments: dict[str, A
         return torch.float32 if is_exact else dtype
 
     floats = {}
-    for key, empty in model.state_dict().items():
+    for key, empty in wanted.items():
         if (tensor := files[key]).shape != empty.shape:
             raise FileError(f"{key} has another shape in the files than in the config")
         if key not in scaled:

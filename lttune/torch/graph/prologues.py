@@ -33,8 +33,8 @@ def _reads_by_token(node: Node, x: Node) -> bool:
     if not is_call(node, LINEAR):
         return False
     own_x, _, weight, prologue, _ = named_arguments(node.args)
-    is_bare = prologue._replace(constant_weights=False) == NO_PROLOGUE
-    return own_x is x and is_bare and weight.x_scale is None and not weight.per_tensor
+    is_by_token = weight.x_scale is None and not weight.per_tensor
+    return own_x is x and is_by_token and prologue.only_quantizes
 
 
 def _may_share(first: Node, other: Node) -> bool:
@@ -80,11 +80,9 @@ def _with_residual(norm: Norm, is_kept: bool) -> Norm:
         return norm
     if (is_kept and not norm.is_sole_reader) or not value(sums).is_contiguous():
         return norm
+    form = sizes(sums), value(sums).dtype
     for part in sums.args:
-        if not isinstance(part, Node) or (sizes(part), value(part).dtype) != (
-            sizes(sums),
-            value(sums).dtype,
-        ):
+        if not isinstance(part, Node) or (sizes(part), value(part).dtype) != form:
             return norm
         # Inductor joins such an operator to the sum, and so moves fewer bytes than we would.
         if sole_reader(part) and torch.Tag.pointwise in getattr(part.target, "tags", ()):
