@@ -3,6 +3,7 @@
 Each side goes from bfloat16 to bfloat16, so the 8-bit ones include one kernel that quantises x.
 For each shape, a side is a CUDA graph that calls several layers with weights of their own. The
 graphs take turns in a shuffled order, and L2 is emptied before each, so all weights are cold.
+No side joins layers that read the same input, such as q, k and v.
 """
 
 import random

@@ -136,6 +136,12 @@ class Kernel:
 
         `reference` maps the place of each output among the arguments to its right values, as any
         library's array. The outputs are overwritten, and the kernel must not read them.
+
+        `rtol` defaults to 2^-7 for bfloat16, 2^-10 for float16, 1e-5 for float32 and 1e-12 for
+        float64. Other dtypes must be equal, and NaN always fails.
+
+        The winner is keyed on the source, and on each array's dtype and its sizes after the first.
+        Numbers and `launch` are not in the key.
         """
         given, kernel = UserArguments(arguments), self._kernel
         if not isinstance(reference, Mapping) or not reference:
