@@ -106,8 +106,8 @@ struct Barrier {
 // Copies the map's box at (row, k) to the same address in each block whose bit is set in
 // `blocks`, and counts its bytes on each one's `barrier`. What lies past an edge arrives as zeros.
 //
-// A box that `is_read_once` leaves the L2 first. Any other gets no policy at all: even
-// evict_normal slows down the loads of what many blocks read.
+// A box that `is_read_once` leaves the L2 first, so that activations, scales and code stay in it.
+// Any other gets no policy at all: even evict_normal slows down the loads of what many blocks read.
 __device__ inline void load_box(uint32_t to, const TensorMap& map, int row, int k, Barrier& barrier,
                                 uint16_t blocks = 1, bool is_read_once = false) {
   uint64_t policy;

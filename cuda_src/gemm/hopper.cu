@@ -6,6 +6,12 @@
 //
 // Constant weights are fetched while the kernels before this one still run. A whole ring of loads
 // would queue up ahead of theirs and slow them down, so only a window of stages is on its way.
+// Prefetching weights into the L2 as well gains nothing, nor does admitting the next kernel later.
+//
+// From M = 64 to 512, tiles are small, and shared memory is the limit: TMA's writes and wgmma's
+// reads share 128 bytes a cycle. A 64 x 128 tile then needs 96 cycles for MMAs that take 64.
+// Split-K allows larger tiles, but adding up its parts costs more than they save, and Stream-K has
+// the same cost. Two blocks on an SM each have half the ring, which is slower.
 //
 // Needs rows of x and w that start on 16 bytes.
 #include "gemm/hopper_schedule.cuh"

@@ -8,7 +8,8 @@
 // GATE(gate's value) * up's value. Without a gate, it is ACTIVATION(the value).
 //
 // The kernels move TokenTerms and ChannelTerms about without looking inside, so a new term of
-// lttune/core/call.py needs a change to this file alone.
+// lttune/core/call.py needs a change to this file alone. A term must never read `out`, because
+// hopper.cu stores some outputs twice.
 #pragma once
 
 #include "common/term.cuh"

@@ -1,5 +1,6 @@
 // The rotation that spreads a row's outliers before it is rounded: an orthonormal Hadamard
-// transform of each block of the row. lttune/core/scheme.py defines it.
+// transform of each block of the row. lttune/core/scheme.py defines it. Stored weights depend on
+// its blocks and its signs, so neither may change.
 //
 // ROTATION      is the size of a block, or 0.
 // WHOLE_BLOCKS  says that a row is made of such blocks alone.

@@ -17,6 +17,7 @@ from lttune.kernels.hopper_layout import MULTICAST_M, Layout, cycles, lay_out, r
 
 # tile_m, tile_n, tile_k, groups, swapped and pingpong. Widths come in small steps, because what
 # wins between the two limits is a count of tiles just under a multiple of the count of SMs.
+# Small tiles take 256 bytes of K at a step, so that they wait on fewer barriers.
 _TILES = (
     *((64, n, 128, 1, 0, 0) for n in (48, 64, 96, 112, 128, 192, 224)),
     *((64, n, 256, 1, 0, 0) for n in (32, 48, 64, 80, 96, 112, 144)),

@@ -24,7 +24,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def largest(dtype: torch.dtype) -> float:
-    """What a symmetric range's largest magnitude becomes."""
+    """What a symmetric range's largest magnitude becomes.
+
+    For int8 it is 127, as in vLLM. transformers' simulation takes 127.5, so its logits differ.
+    """
     return float(torch.finfo(dtype).max) if dtype.is_floating_point else 127
 
 

@@ -30,6 +30,10 @@ def load(
     No float copy of the model is made. `cache`, `fuse` and `glue` are as for `convert`; the other
     arguments, such as `device_map` and `dtype`, go to transformers' `from_pretrained`. A diffusers
     model takes only `dtype`, `variant` and those that say where its files are, such as `subfolder`.
+
+    Layers that a `device_map` puts on the disk need an `offload_folder`, and run in floats. A
+    stored transform that our kernels cannot run is multiplied into the weight, which is then
+    quantised again.
     """
     try:
         from lttune.torch.checkpoints import quantizer

@@ -24,8 +24,22 @@ def save(model: nn.Module, folder: FilePath, **save_pretrained_arguments: Any) -
     """Write a converted transformers or diffusers model, in the place of any in the folder.
 
     The folder then has all of the new model or, whatever goes wrong, still all of the old one.
+    So the disk needs room for both. After a kill, the files may be links into `.lttune-saving`
+    until the next save; on a file system without links, config.json may be missing until then.
+
     Other arguments, such as `max_shard_size`, go to the model's `save_pretrained`. transformers
     and vLLM read what was converted with `rotate=False`, and only lttune reads rotated weights.
+    The format can describe plain Hadamard blocks, but transformers ignores those in silence, and
+    vLLM refuses them with tensor parallelism or a bias. Only lttune reads these, too:
+
+    - an int8 Conv1D, as in GPT-2;
+    - experts that lie stacked in the files, as in Llama 4 and GraniteMoe;
+    - an int8 head in a model that ties more than its head, such as BART or T5;
+    - a model whose usual layout would part a weight from its scales, such as Qwen3-VL-MoE.
+
+    vLLM refuses dynamic activations with one scale for the tensor, and a model in which only some
+    of q, k and v, or of gate and up, are int8. It also fails on rotated GPT-NeoX and BLOOM, and on
+    an int8 layer that it never quantises, such as Qwen's `shared_expert_gate`.
     """
     path, arguments = user_path(folder), save_pretrained_arguments
     check_module(model)
