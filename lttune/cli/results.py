@@ -17,7 +17,7 @@ from lttune.cli.workload import model_flags, model_options
 from lttune.core.dtypes import DEQUANT_DTYPES
 from lttune.core.problem import USER_KERNEL
 from lttune.core.resources import cache_path
-from lttune.core.variant import Variant, checked_form
+from lttune.core.variant import checked_form
 from lttune.errors import ArgumentError
 from lttune.ops import GEMM, GEMM_DEQUANT
 from lttune.report import differences, documents
@@ -96,8 +96,6 @@ def _tune_command(
     out_dtypes = {problem.out_dtype for problem in problems} & set(DEQUANT_DTYPES)
     if out_dtypes and DEQUANT_DTYPES[0] not in out_dtypes:
         words += ["--out-dtype", min(out_dtypes)]
-    if any(Variant.of(problem.variant).constant_weights for problem in problems):
-        words.append("--constant-weights")
     return shlex.join([*words, "-o", file])
 
 

@@ -58,7 +58,10 @@ def shapes(request: Request) -> None:
     help="The output of gemm_dequant, fp8 and int8 experts. Of bf16 and fp16, float32 if asked.",
 )
 @click.option(
-    "--constant-weights", is_flag=True, help="Tune for gemm_dequant(constant_weights=True)."
+    "--constant-weights/--no-constant-weights",
+    default=None,
+    help="Tune for calls with constant_weights=True, as layers in vLLM and PyTorch make them.  "
+    "[default: on with --model]",
 )
 @click.option(
     "--workspace",
@@ -100,6 +103,7 @@ def tune(
     output: Path,
     paddle_file: Path | None,
     op: str | None,
+    constant_weights: bool | None,
     workspace: int,
     warm: bool,
     exhaustive: bool,
@@ -115,6 +119,7 @@ def tune(
     options = Options(
         Settings(workspace, warm, exhaustive),
         (op,) if op else NAMES,
+        constant_weights=bool(request.model) if constant_weights is None else constant_weights,
         deadline=budget_s and started + budget_s - min(_CLOSING_S, _CLOSING_SHARE * budget_s),
         isolated=True,
         **choices,

@@ -26,6 +26,15 @@ from lttune.workloads.request import Request
 Workload = Request | Sequence[Shape]
 
 
+def problems_in(workload: Workload, options: Options) -> list[Problem]:
+    if not isinstance(workload, Request):
+        return options.problems(workload)
+    problems = options.problems(workload.shapes())
+    # Layers have constant weights, and never ask for bare sums.
+    served = options.problems(workload.served_shapes()) if options.constant_weights else []
+    return [*problems, *(problem for problem in served if problem.out_dtype != "int32")]
+
+
 def _recorded(backend: ReplayBackend, workload: Workload, options: Options) -> list[Problem]:
     """The recording's problems that are in the workload, which by default is all of them."""
     problems = [problem for problem in backend.problems if problem.op in options.ops]
@@ -166,9 +175,7 @@ def open_sweep(
     if recording:
         problems = _recorded(recording, workload, options)
     elif sys.platform == "linux":
-        problems = options.problems(
-            workload.shapes() if isinstance(workload, Request) else workload
-        )
+        problems = problems_in(workload, options)
     else:
         raise SetupError("tuning needs Linux; on Windows, run it in WSL 2")
     file = CacheFile(path) if path else None

@@ -207,8 +207,7 @@ def test_the_command_asks_for_rows_like_the_others(verify, fields, op):
     stderr = verify(rows, gpu(), 1, *MODEL, "--lm-head").stderr
     assert "1 of 1 rows failed" in stderr
     assert stderr.endswith(
-        f"lttune tune --model 'my model' --tp 2 --lm-head {op}"
-        "--out-dtype float16 --constant-weights -o cache.csv\n"
+        f"lttune tune --model 'my model' --tp 2 --lm-head {op}--out-dtype float16 -o cache.csv\n"
     )
 
 

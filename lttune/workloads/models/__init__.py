@@ -32,7 +32,7 @@ from lttune.workloads.models.layer import Layer, Model, check_tp
 from lttune.workloads.models.quantization import Quantization
 from lttune.workloads.models.sources import Source, locate, preset_names
 
-__all__ = ["model_gemms", "model_layers", "preset_names"]
+__all__ = ["Gemms", "model_gemms", "model_layers", "preset_names"]
 
 _NO_TOWERS = ("text_config", "generation_config", *SECTIONS)
 _MAX_NAMED_WEIGHTS = 5
@@ -40,6 +40,7 @@ _MAX_NAMED_WEIGHTS = 5
 
 class Gemms(NamedTuple):
     layers: list[Layer]  # One of each kind.
+    apart: list[Layer]  # The siblings that `layers` has joined, as `convert` leaves them.
     routed: list[Layer]  # Those of them that are routed experts.
     mixture: Mixture | None  # If the config says.
 
@@ -83,12 +84,18 @@ def _gemms(
     if tp != 1:
         _check_split(name, model, tp)
     wanted = _runnable(name, _wanted(name, model, quantization, lm_head), dtype)
-    joined = names.joined((layer.share(tp) for layer in wanted), separate=separate or is_plain)
-    layers = list({(names.kind(x.name), x.k, x.n, x.format): x for x in joined}.values())
+    shares = [layer.share(tp) for layer in wanted]
+    layers = _kinds(names.joined(shares, separate=separate or is_plain))
+    alone = _kinds(names.joined(shares, separate=True)) if tp == 1 else []
+    apart = [layer for layer in alone if layer not in layers and not names.is_routed(layer.name)]
     for layer in layers:
         _check_sizes(layer, source)
     routed = [layer for layer in layers if names.is_routed(layer.name) and not is_plain]
-    return Gemms(layers, routed, mixture_of(source.fields))
+    return Gemms(layers, apart, routed, mixture_of(source.fields))
+
+
+def _kinds(layers: Iterable[Layer]) -> list[Layer]:
+    return list({(names.kind(x.name), x.k, x.n, x.format): x for x in layers}.values())
 
 
 def _read(source: Source, lm_head: bool) -> Model:
