@@ -45,7 +45,7 @@ class Prologue(NamedTuple):
     residual: Any = None  # Like x, to which it is added before the norm.
     constant_weights: bool = False  # The GEMM may fetch them while earlier kernels still run.
     keeps_norm: bool = False  # Its floats are returned too, in the place of the residual's sum.
-    # These make it a LayerNorm. Its weight and bias may be [samples, 1, ..., K], for x's samples.
+    # These make it a LayerNorm, which may have a weight and a bias for each of x's samples.
     norm_centers: bool = False
     norm_bias: Any = None
     # Siblings quantise x once. The first returns that last, and the others take it as `quantized`.
@@ -59,6 +59,11 @@ class Prologue(NamedTuple):
     @property
     def returns_floats(self) -> bool:
         return self.keeps_norm or self.residual is not None
+
+
+def layer_norm_shapes(x: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Those that a LayerNorm's weight and bias may have, given the shape of x."""
+    return [x[-1:], *((samples, *[1] * (len(x) - 2), x[-1]) for samples in (1, *x[:-1][:1]))]
 
 
 class Epilogue(NamedTuple):

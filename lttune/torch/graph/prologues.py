@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from lttune.core.layer import NO_PROLOGUE, Prologue
+from lttune.core.layer import NO_PROLOGUE, Prologue, layer_norm_shapes
 from lttune.torch.graph.nodes import (
     CAST,
     add,
@@ -53,10 +53,11 @@ def _is_vector(given: Any, norm: Norm) -> bool:
     """One for all tokens or, in a LayerNorm, one for each sample."""
     if not isinstance(given, Node) or not value(given).is_floating_point():
         return False
-    *leading, k = sizes(norm.x)
-    by_sample = [(count, *["1"] * (len(leading) - 1), k) for count in ("1", *leading[:1])]
-    allowed = [(k,), *by_sample] if norm.centers and leading else [(k,)]
-    return sizes(given) in allowed and _has_adjacent_values(given)
+    x = sizes(norm.x)
+    allowed = layer_norm_shapes(x) if norm.centers and x[:-1] else [x[-1:]]
+    return sizes(given) in [tuple(map(str, each)) for each in allowed] and _has_adjacent_values(
+        given
+    )
 
 
 def _fits(norm: Norm, normed: Node, is_kept: bool) -> bool:
