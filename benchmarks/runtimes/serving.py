@@ -10,6 +10,7 @@ import os
 import random
 import statistics
 import tempfile
+import threading
 import time
 from functools import partial
 
@@ -23,7 +24,7 @@ from lttune.cache.entry import Origin, Role
 from lttune.cache.lookup import Cache
 from lttune.core.scheme import padded_length
 from lttune.cuda import driver
-from lttune.runtime.ready import Ready, waiting
+from lttune.runtime.ready import waiting
 
 NEW_MS, ODD_MS = 700, (1, 16, 256, 4096)
 ODD_LAYERS = (3420, 1280), (1280, 3420), (13653, 5120), (5120, 13653), (768, 50257)
@@ -62,24 +63,23 @@ def stalls():
         times, sums = zip(*map(run, ms), strict=True)
         return [us for each in times for us in each], sums
 
-    def standing_in():
-        return sum(type(each) is Ready and bool(each.awaited) for each in gc.get_objects())
-
     first = [us / 1e6 for us in run(1)[0]]
-    gc.collect()
+    gc.collect()  # As a server does once it has started. One may be due from the imports.
     times, sums = run_all()
     print(
         f"first calls {', '.join(f'{s:.2f}' for s in first)} s. {len(times)} new calls: median "
         f"{statistics.median(times):.0f} us, longest {max(times) / 1e3:.1f} ms, "
-        f"{sum(us > 20e3 for us in times)} over 20 ms, {standing_in()} on a stand-in"
+        f"{sum(us > 20e3 for us in times)} over 20 ms"
     )
-    deadline = time.monotonic() + 60
-    while standing_in() and time.monotonic() < deadline:
-        time.sleep(1)
-        again, later_sums = run_all()
-        if later_sums != sums:
-            raise SystemExit("a stand-in gave other bits than the chosen plan")
-        print(f"again: longest {max(again) / 1e3:.1f} ms, {standing_in()} still on a stand-in")
+    started = time.perf_counter()
+    for thread in threading.enumerate():
+        if thread.name == "lttune-compile":
+            thread.join()
+    print(f"the compiler went on for {time.perf_counter() - started:.1f} s")
+    again, later_sums = run_all()
+    if later_sums != sums:
+        raise SystemExit("a stand-in gave other bits than the chosen plan")
+    print(f"as the chosen plans take over: longest {max(again) / 1e3:.1f} ms")
 
 
 def host_times(sides, layers=1):

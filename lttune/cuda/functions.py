@@ -10,6 +10,7 @@ from ctypes import byref, c_char_p, c_void_p, string_at
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from lttune.core.untracked import Untracked
 from lttune.cuda import compiling, driver, structs
 from lttune.cuda.driver import Gpu
 from lttune.cuda.libraries import bindings, load_driver
@@ -102,39 +103,45 @@ def _loaded(function: Function) -> _Loaded:
     return _Loaded((load_driver().cuLaunchKernelEx, handle, sizes, rest), config, build)
 
 
+class Packed(Untracked):
+    """A launch with all its arguments."""
+
+    loaded: _Loaded
+    config: bytes
+    argument: bytes
+    pointer: bytes  # To `argument`.
+
+    def run(self) -> None:
+        launch_kernel, handle, _, _ = self.loaded.parts
+        if status := launch_kernel(self.config, handle, self.pointer, None):
+            raise driver.failure("cuLaunchKernelEx", status, self.loaded.build)
+
+
 class Tape(int):
     """It stands for the default stream, and keeps the packed launches instead of running them."""
 
     def __init__(self) -> None:
-        self.launches: list[tuple[Any, ...]] = []
+        self.launches: list[Packed] = []
 
 
-class Launcher:
-    """Threads may share one.
+class Launcher(Untracked):
+    """Threads may share one."""
 
-    A server holds thousands. Each is a single object, as many more would set off Python's full
-    garbage collection, which stops the process for a good part of a second.
-    """
-
-    __slots__ = ("_blocks", "_loaded", "_packer", "_pieces")
-
-    def __init__(
-        self, loaded: _Loaded, blocks: int, packer: structs.Packer, pieces: tuple[bytes, ...]
-    ) -> None:
-        self._loaded, self._blocks, self._packer, self._pieces = loaded, blocks, packer, pieces
+    loaded: _Loaded
+    blocks: int
+    packer: structs.Packer
+    pieces: tuple[bytes, ...]
 
     def __call__(self, stream: int, late: tuple[Any, ...], _scratch: int = 0) -> None:
         """Any values after the late fields' are ignored."""
-        launch_kernel, handle, sizes, listed = self._loaded.parts
-        packer, argument = self._packer, c_char_p()  # Setting its value is faster than passing it.
-        argument.value = packer.pack(*packer.pick(self._pieces + late))
-        config = _CONFIG.pack(self._blocks, sizes, stream, listed)
+        launch_kernel, handle, sizes, listed = self.loaded.parts
+        packer, pointer = self.packer, c_char_p()  # Setting its value is faster than passing it.
+        pointer.value = argument = packer.pack(*packer.pick(self.pieces + late))
+        config = _CONFIG.pack(self.blocks, sizes, stream, listed)
         if type(stream) is Tape:
-            stream.launches.append(
-                (launch_kernel, config, handle, byref(argument), self._loaded.build)
-            )
-        elif status := launch_kernel(config, handle, byref(argument), None):
-            raise driver.failure("cuLaunchKernelEx", status, self._loaded.build)
+            stream.launches.append(Packed(self.loaded, config, argument, bytes(pointer)))
+        elif status := launch_kernel(config, handle, byref(pointer), None):
+            raise driver.failure("cuLaunchKernelEx", status, self.loaded.build)
 
 
 @cache

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from lttune.core.call import TERMS, Call, TermLayout, for_any_m
 from lttune.core.dtypes import DTYPE_NUMBERS
+from lttune.core.untracked import Untracked
 from lttune.cuda.functions import Function
 from lttune.cuda.nvrtc import Build
 
@@ -16,7 +17,7 @@ _SIZES = ("m", "k", "x_stride", "w_stride", "out_stride", "constant_weights")
 _SUMS = {"int8": "int", "float64": "double"}
 
 
-class Bound(NamedTuple):
+class Bound(Untracked):
     """A plan made ready for one call. Scratch memory is lent to each launch, never kept."""
 
     launch: Callable[[int, Any, int], None]  # Stream, operands and scratch.

@@ -6,9 +6,10 @@ import math
 from lttune.core.call import Call, Operands
 from lttune.core.dtypes import FP8
 from lttune.core.space import Axis
+from lttune.core.untracked import Untracked
 from lttune.cuda import functions
 from lttune.cuda.driver import Gpu
-from lttune.cuda.functions import Function
+from lttune.cuda.functions import Function, Launcher
 from lttune.cuda.nvrtc import Build
 from lttune.kernels import ring
 from lttune.kernels.binding import GEMM_OPERANDS, Bound, gemm_fields
@@ -52,6 +53,18 @@ def _window(gpu: Gpu, call: Call, p: Params, layout: Layout) -> int:
     stages = max(2, round(max(share_bytes, _LEAST_WINDOW_BYTES) / (p["tile_n"] * p["tile_k"])))
     is_paced = call.constant_weights and call.m <= _MOST_PACED_M and stages < layout.stages
     return stages if is_paced else 0
+
+
+class _WithMaps(Untracked):
+    """A launch that first describes x and w to TMA."""
+
+    launch: Launcher
+    x_box: tuple[int, int, int, int]
+    w_box: tuple[int, int, int, int]
+
+    def __call__(self, stream: int, at: Operands[int], _scratch: int) -> None:
+        maps = functions.tensor_map(at.x, self.x_box), functions.tensor_map(at.w, self.w_box)
+        self.launch(stream, maps + at)
 
 
 class Hopper(KernelFamily):
@@ -140,12 +153,6 @@ class Hopper(KernelFamily):
             "last_channel": max(0, call.channels + -call.channels % 8 - tile_channels),
         }
         blocks, fields = clusters * layout.cluster, gemm_fields(call) | schedule
-        launch_kernel, tensor_map = function.launcher(blocks, _LATE, fields), functions.tensor_map
         x_box = call.m, call.k, call.x_stride, layout.x_rows // p["cluster_n"]
         w_box = call.n, call.k, call.w_stride, min(tile_channels, p["tile_n"] // p["cluster_m"])
-
-        def launch(stream: int, at: Operands[int], _scratch: int) -> None:
-            maps = tensor_map(at.x, x_box), tensor_map(at.w, w_box)
-            launch_kernel(stream, maps + at)
-
-        return Bound(launch)
+        return Bound(_WithMaps(function.launcher(blocks, _LATE, fields), x_box, w_box))

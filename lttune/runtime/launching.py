@@ -5,10 +5,11 @@ and choosing happens the first time that a description is met.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from lttune.cache.lookup import Cache
 from lttune.core.call import Operands
+from lttune.core.untracked import Untracked
 from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind, dense_strides, describe
 from lttune.ops import CALLS, OPERATIONS
@@ -20,7 +21,7 @@ from lttune.runtime.ready import Ready
 _OUT = Operands._fields.index("out")
 
 
-class _Prepared(NamedTuple):
+class _Prepared(Untracked):
     ready: Ready
     output: tuple[Any, ...]  # The arguments that allocate it.
     numbers: tuple[tuple[int, str], ...]  # The operands that are no arrays.
@@ -34,7 +35,7 @@ def _prepare(
     kind, layouts, alignments, out_dtype = described
     given = Arguments(kind, Operands(*layouts), Operands(*alignments), out_dtype)
     call = CALLS[op](given, *options)
-    ready = Ready(driver.get_gpu(given.device), OPERATIONS[op, call.dtype], call, in_use)
+    ready = Ready.of(driver.get_gpu(given.device), OPERATIONS[op, call.dtype], call, in_use)
     output = call.out_shape, dense_strides(call.out_shape), kind.dtype(call.out_dtype)
     return _Prepared(ready, output, given.numbers, overlap.neighbours(given))
 
@@ -44,8 +45,8 @@ def launch(kind: ArrayKind, ready: Ready, at: Sequence[int]) -> None:
     stream = kind.stream(ready.gpu.index)
     if ready.awaited:
         ready.catch_up(stream)
-    launch_plan, scratch_bytes, is_repeatable = ready.bound
-    if is_repeatable and not stream and scratch_bytes <= repeating.SCRATCH_BYTES:
+    launch_plan, scratch_bytes = (bound := ready.bound).launch, bound.scratch_bytes
+    if bound.is_repeatable and not stream and scratch_bytes <= repeating.SCRATCH_BYTES:
         repeating.repeat(kind, ready.gpu, launch_plan, at)
     elif scratch_bytes:
         # It comes from the caller's allocator, which reuses it in the order of this stream.
@@ -69,18 +70,17 @@ def run(
 ) -> Any:
     """`options` are the operation's own."""
     kind, layouts, alignments, at = describe(given)
-    ready, output, numbers, neighbours = _prepare(
-        op, options, cache_in_use(cache), kind, layouts, alignments, out_dtype
-    )
+    prepared = _prepare(op, options, cache_in_use(cache), kind, layouts, alignments, out_dtype)
+    ready = prepared.ready
     if not kind.is_current(ready.gpu.index):
         with kind.made_current(ready.gpu):
             return run(op, given, out_dtype, options, cache)
-    for place, name in numbers:
+    for place, name in prepared.numbers:
         at[place] = number_bits(name, given[place])
     if (out := given.out) is None:
-        out = kind.empty(*output)
+        out = kind.empty(*prepared.output)
         at[_OUT] = kind.address(out)
     else:
-        overlap.check(neighbours, at)
+        overlap.check(prepared.neighbours, at)
     launch(kind, ready, tuple.__new__(Operands, at))
     return out

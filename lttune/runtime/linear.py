@@ -8,12 +8,12 @@ from typing import Any
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands
 from lttune.core.layer import (
     FIELDS,
-    NO_EPILOGUE,
     NO_PROLOGUE,
     Epilogue,
     KeptWeight,
     Prologue,
     Weight,
+    layer_norm_shapes,
     parts_of,
 )
 from lttune.core.scheme import quantized_length
@@ -29,15 +29,15 @@ from lttune.runtime.ready import Ready
 
 _ALIGNED: Operands[int] = Operands._make([FULL_ALIGNMENT] * len(Operands._fields))
 _PLACES = {name: place for place, name in enumerate(Operands._fields)}
-_X, _W, _OUT, _W_SCALE = (_PLACES[name] for name in ("x", "w", "out", "w_scale"))
+_X, _W, _OUT, _W_SCALE, _BIAS = (_PLACES[name] for name in ("x", "w", "out", "w_scale", "bias"))
 _NORM_WEIGHT, _NORM_BIAS, _NORMED = (_PLACES[n] for n in ("norm_weight", "norm_bias", "normed"))
 _RESIDUAL, _SUMS, _QUANTIZED = (_PLACES[name] for name in ("residual", "sums", "quantized"))
 # The quantising kernel reads these a piece at a time, so their alignment counts.
 _FLOATS = "x", "norm_weight", "norm_bias", "residual"
 # For each part, where its arrays are in it and among the operands.
-_IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE, _IN_FIELDS = (
+_IN_WEIGHT, _IN_PROLOGUE, _IN_FIELDS = (
     [(field, _PLACES[name]) for field, name in enumerate(names) if name in _PLACES]
-    for names in (Weight._fields, Prologue._fields, Epilogue._fields, FIELDS)
+    for names in (Weight._fields, Prologue._fields, FIELDS)
 )
 
 
@@ -89,7 +89,7 @@ def _most_rows(x: Layout) -> Layout | None:
 def _layer_calls(
     form: _Form, x: Layout, offset: int, prologue: Prologue, epilogue: Any
 ) -> tuple[QuantizeCall, Call]:
-    parts = Weight(*form.weight), prologue, Epilogue(*epilogue or ())
+    parts = Weight(*form.weight), prologue, Epilogue(*epilogue)
     fields = {name: value for part in parts for name, value in part._asdict().items()}
     layouts = {name: fields[name] for name in fields.keys() & _PLACES.keys()}
     operands = Operands(x=x, out=None, **layouts)
@@ -101,10 +101,9 @@ def _layer_calls(
 
 def _check_sizes(sizes: tuple[int, ...], prologue: Prologue) -> None:
     """What depends on x's leading dimensions."""
-    by_sample = [(count, *[1] * (len(sizes) - 2), sizes[-1]) for count in (1, *sizes[:-1][:1])]
     allowed = {"residual": [sizes], "quantized": [(*sizes[:-1], quantized_length(sizes[-1]))]}
     if prologue.norm_centers:
-        allowed |= {name: [sizes[-1:], *by_sample] for name in ("norm_weight", "norm_bias")}
+        allowed |= dict.fromkeys(("norm_weight", "norm_bias"), layer_norm_shapes(sizes))
     for name, shapes in allowed.items():
         if (layout := getattr(prologue, name)) and layout[0] not in shapes:
             raise ArgumentError(f"{name} must be {list(shapes[-1])}, not {list(layout[0])}")
@@ -112,7 +111,7 @@ def _check_sizes(sizes: tuple[int, ...], prologue: Prologue) -> None:
 
 @kept_until_reload
 def _prepare_linear(
-    in_use: CacheInUse, form: _Form, x: Layout, offset: int, described: Any, epilogue: Any
+    in_use: CacheInUse, form: _Form, x: Layout, offset: int, described: Any, *epilogue: Any
 ) -> tuple[Any, ...] | None:
     """None if the rows of x or of the residual must be copied first."""
     (sizes, _, dtype, device), prologue = x, Prologue(*described or ())
@@ -127,7 +126,7 @@ def _prepare_linear(
         prologue = prologue._replace(quantized=rows)  # So that one check still serves every M.
     m, (first, call) = math.prod(sizes[:-1]), _layer_calls(form, rows, offset, prologue, epilogue)
     operation = LINEAR[call.dtype](QuantizeCall(m, *first[1:]), prologue.keeps_quantized, is_given)
-    ready = Ready(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
+    ready = Ready.of(driver.get_gpu(device), operation, Call(m, *call[1:]), in_use)
 
     def empty(length: int, dtype: Any = dtype) -> tuple[Any, ...]:
         return (shape := (*sizes[:-1], length)), dense_strides(shape), dtype
@@ -171,10 +170,12 @@ def _look_up(
         form, at = _description(kind, weight)  # Its memory was exchanged behind its back.
     at = at.copy()
     first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
-    last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
+    bias, gate, activation = epilogue  # Most layers have a bias, and `_described` is slower.
+    if bias is not None:
+        bias, at[_BIAS] = kind.layout(bias), address(bias)
     at[_X] = address(x)
     offset = (at[_X] | at[_NORM_WEIGHT] | at[_NORM_BIAS] | at[_RESIDUAL]) % 16
-    return _prepare_linear(in_use, form, kind.layout(x), offset, first, last), at
+    return _prepare_linear(in_use, form, kind.layout(x), offset, first, bias, gate, activation), at
 
 
 def linear(

@@ -5,13 +5,14 @@ is already loaded stands in for it. To be sure of one, a layer's first call also
 plan that fits any M.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lttune.core.plan import Plan
+from lttune.core.untracked import Untracked
 from lttune.cuda import compiling, driver
 from lttune.cuda.driver import Gpu
 from lttune.cuda.machine import Machine, machine_of
@@ -50,16 +51,23 @@ class _Awaited(NamedTuple):
     ran: set[Plan]
 
 
-class Ready:
+class Ready(Untracked):
     """Before each launch of `bound`, call `catch_up` if `awaited` is set, and `tally` after it."""
 
-    __slots__ = ("awaited", "bound", "gpu", "tally")
+    gpu: Gpu
+    bound: Bound
+    awaited: _Awaited | None = None
+    tally: Callable[[], None] | None = None
 
-    def __init__(self, gpu: Gpu, operation: Runnable[Any], call: Any, in_use: CacheInUse) -> None:
-        self.gpu, self.bound, self.tally = gpu, _NOTHING, None
-        self.awaited: _Awaited | None = None
-        if not all(call.out_shape):
-            return
+    @classmethod
+    def of(cls, gpu: Gpu, operation: Runnable[Any], call: Any, in_use: CacheInUse) -> "Ready":
+        ready = cls(gpu, _NOTHING)
+        if all(call.out_shape):
+            ready._bind(operation, call, in_use)
+        return ready
+
+    def _bind(self, operation: Runnable[Any], call: Any, in_use: CacheInUse) -> None:
+        gpu = self.gpu
         machine, rows = machine_of(gpu), rows_of(in_use)
         with gpu.preparing():
             choice = choose(operation, call, rows, machine)

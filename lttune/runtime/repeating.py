@@ -11,7 +11,7 @@ from typing import Any
 
 from lttune.cuda import driver
 from lttune.cuda.arrays import ArrayKind
-from lttune.cuda.functions import Tape
+from lttune.cuda.functions import Packed, Tape
 
 SCRATCH_BYTES = 8 * 2**20
 
@@ -30,9 +30,9 @@ def _add_scratch(kind: ArrayKind, gpu: driver.Gpu) -> tuple[int, Any]:
 
 
 @lru_cache(maxsize=4096)
-def _packed(launch: Callable[..., None], scratch: int, *at: int) -> list[tuple[Any, ...]]:
+def _packed(launch: Callable[..., None], scratch: int, *at: int) -> tuple[Packed, ...]:
     launch(tape := Tape(), at, scratch)
-    return tape.launches
+    return tuple(tape.launches)
 
 
 def repeat(
@@ -40,6 +40,5 @@ def repeat(
 ) -> None:
     """`launch` must run nothing but Launchers."""
     scratch, _ = _thread.scratch.get(gpu) or _add_scratch(kind, gpu)
-    for launch_kernel, config, handle, argument, build in _packed(launch, scratch, *at):
-        if status := launch_kernel(config, handle, argument, None):
-            raise driver.failure("cuLaunchKernelEx", status, build)
+    for packed in _packed(launch, scratch, *at):
+        packed.run()

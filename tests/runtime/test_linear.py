@@ -1,5 +1,6 @@
 """What `quantize` and a linear layer launch, and with which addresses."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -212,3 +213,18 @@ def test_a_sibling_multiplies_what_the_first_has_quantised(dry, torch, int8):
     assert quantize["scales"] + 8 * 6 == kept.data_ptr() + kept.numel()
     with pytest.raises(lttune.Error, match="quantized must be"):
         run_linear(dry.kind, x[:1], weight, Prologue(quantized=kept), Epilogue())
+
+
+def test_a_new_m_leaves_few_objects_for_the_garbage_collector(dry, torch, int8):
+    """Their growth is what sets off a full collection."""
+    weight, x = Weight(int8(4096, 512), torch.ones(4096)), torch.zeros(1400, 512)
+
+    def tracked_after(ms):
+        for m in ms:
+            run_linear(dry.kind, x[:m], weight, Prologue(), Epilogue())
+        dry.launches.clear()
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = tracked_after(range(1100, 1400, 20))
+    assert tracked_after(range(1101, 1400, 2)) - before <= 5 * 150

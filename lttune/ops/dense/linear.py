@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
+from typing import Any
 
 from lttune.core.call import FULL_ALIGNMENT, GATES, Call, Operands, TermLayout
 from lttune.core.dtypes import FP8
 from lttune.core.layer import Epilogue, Prologue, Weight
 from lttune.core.plan import KernelPlan, Plan
 from lttune.core.scheme import quantized_length
+from lttune.core.untracked import Untracked
 from lttune.cuda.machine import Machine
 from lttune.cuda.nvrtc import Build
 from lttune.errors import ArgumentError
@@ -72,16 +74,17 @@ class _AfterQuantizing(DenseGemm):
         self._first, self._is_shared, self._is_given = first, keeps or is_given, is_given
 
     def builds(self, call: Call, plan: Plan) -> Sequence[Build]:
-        return [*super().builds(call, plan), quantize.build(self._first)]
+        first = [] if self._is_given else [quantize.build(self._first)]
+        return [*super().builds(call, plan), *first]
 
     def bind(self, machine: Machine, call: Call, plan: Plan) -> Bound:
         first, arrays = self._first, (*_MADE, *Operands._fields)
         gemm = super().bind(machine, call, plan)  # type: ignore[safe-super]
         launch_first = None if self._is_given else quantize.bind(machine.gpu, first, arrays)
-        steps = _Steps(launch_first, gemm, first, self._is_shared)
-        return Bound(
-            steps.launch, steps.own_bytes + gemm.scratch_bytes, isinstance(plan, KernelPlan)
-        )
+        scales, ranges = first.m * first.values_stride, aligned(first.m * quantized_length(first.k))
+        own_bytes = 0 if self._is_shared else ranges + quantize.RANGES_BYTES
+        steps = _Steps(launch_first, gemm.launch, (scales, scales + 4 * first.m, ranges), own_bytes)
+        return Bound(steps, own_bytes + gemm.scratch_bytes, isinstance(plan, KernelPlan))
 
 
 class _Int8Linear(_AfterQuantizing, GemmDequant): ...
@@ -96,32 +99,23 @@ LINEAR: dict[str, Callable[[QuantizeCall, bool, bool], DenseGemm]] = {
 }
 
 
-class _Steps:
+class _Steps(Untracked):
     """Scratch memory holds the values, scales, zero points and ranges, and then the GEMM's own.
 
     Where siblings share the first three, those are in the operand `quantized` instead.
     """
 
-    __slots__ = ("_gemm", "_offsets", "_quantize", "own_bytes")
+    launch_first: quantize.Launch | None
+    launch_gemm: Callable[[int, Any, int], None]
+    offsets: tuple[int, int, int]
+    own_bytes: int
 
-    def __init__(
-        self,
-        launch_first: quantize.Launch | None,
-        gemm: Bound,
-        first: QuantizeCall,
-        is_shared: bool,
-    ) -> None:
-        self._quantize, self._gemm = launch_first, gemm.launch
-        scales, ranges = first.m * first.values_stride, aligned(first.m * quantized_length(first.k))
-        self._offsets = scales, scales + 4 * first.m, ranges
-        self.own_bytes = 0 if is_shared else ranges + quantize.RANGES_BYTES
-
-    def launch(self, stream: int, at: Sequence[int], scratch: int) -> None:
-        (scales, zero_points, ranges), values = self._offsets, at[_SHARED] or scratch
+    def __call__(self, stream: int, at: Sequence[int], scratch: int) -> None:
+        (scales, zero_points, ranges), values = self.offsets, at[_SHARED] or scratch
         given = (values, values + scales, values + zero_points, values + ranges, *at)
-        if self._quantize:
-            self._quantize(stream, given)
+        if self.launch_first:
+            self.launch_first(stream, given)
         # `_replace` would take a tenth of the whole call.
-        self._gemm(
+        self.launch_gemm(
             stream, tuple.__new__(Operands, _with_quantized(given)), scratch + self.own_bytes
         )
