@@ -19,8 +19,9 @@ from lttune.cuda.driver import Gpu
 from lttune.cuda.nvrtc import Build
 from lttune.errors import Error, FileError
 
-# The other cores are the server's.
-_BACKGROUND_THREADS = max(1, min(4, (os.cpu_count() or 1) // 2))
+_CORES = os.cpu_count() or 1
+# Beside a server, which needs the other cores, and beside a tuner, which needs one.
+_FEW_THREADS, _MANY_THREADS = max(1, min(4, _CORES // 2)), max(1, 3 * _CORES // 4)
 
 _cubins: dict[tuple[Gpu, Build], bytes] = {}
 
@@ -51,24 +52,26 @@ def cubin(gpu: Gpu, build: Build) -> bytes:
 def compile_all(gpu: Gpu, builds: Iterable[Build]) -> None:
     """Wait for them all. NVRTC runs without the interpreter's lock, so this uses every core."""
     if missing := [build for build in dict.fromkeys(builds) if (gpu, build) not in _cubins]:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(_CORES) as pool:
             list(pool.map(cubin, [gpu] * len(missing), missing))
 
 
 class _Background:
     def __init__(self) -> None:
         self.jobs: dict[tuple[Gpu, Build], threading.Thread] = {}
-        self._turns, self._is_stopping = threading.Semaphore(_BACKGROUND_THREADS), False
+        self._few, self._many = map(threading.Semaphore, (_FEW_THREADS, _MANY_THREADS))
+        self._is_stopping = False
 
-    def start(self, gpu: Gpu, build: Build) -> None:
-        job = threading.Thread(None, self._run, "lttune-compile", (gpu, build), daemon=True)
+    def start(self, gpu: Gpu, build: Build, is_urgent: bool) -> None:
+        given = gpu, build, self._many if is_urgent else self._few
+        job = threading.Thread(None, self._run, "lttune-compile", given, daemon=True)
         if self.jobs.setdefault((gpu, build), job) is job:
             with suppress(RuntimeError):  # No thread can start; the caller then compiles.
                 job.start()
 
-    def _run(self, gpu: Gpu, build: Build) -> None:
+    def _run(self, gpu: Gpu, build: Build, turns: threading.Semaphore) -> None:
         # An error comes again, to a caller, when the kernel is loaded.
-        with self._turns, suppress(Error):
+        with turns, suppress(Error):
             if not self._is_stopping:
                 cubin(gpu, build)
 
@@ -86,11 +89,11 @@ atexit.register(_background.stop)
 after_fork(lambda: _Background.__init__(_background))
 
 
-def start(gpu: Gpu, builds: Iterable[Build]) -> None:
-    """Compile in the background those that are not ready."""
+def start(gpu: Gpu, builds: Iterable[Build], is_urgent: bool = False) -> None:
+    """Compile in the background those that are not ready; if urgent, on most of the cores."""
     for build in builds:
         if (gpu, build) not in _background.jobs and not is_ready(gpu, build):
-            _background.start(gpu, build)
+            _background.start(gpu, build, is_urgent)
 
 
 def is_ready(gpu: Gpu, build: Build) -> bool:

@@ -44,7 +44,8 @@ class Ampere(KernelFamily):
         return gpu.arch >= FIRST_ARCH_WITH_FUSED_KERNELS and call.dtype == "int8" and has_room
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
-        return params["tile_m"] <= max(2 * call.m, 32)
+        has_wgmma = gpu.arch == 90 and call.k  # The Hopper kernel is then always faster.
+        return not has_wgmma and params["tile_m"] <= max(2 * call.m, 32)
 
     def hints(self, gpu: Gpu, call: Call) -> list[Params]:
         def cost(params: Params) -> float:

@@ -20,7 +20,7 @@ from tests.tuning.recordings import write_ladder
 def test_a_sweep_starts_to_compile_all_that_it_will_need(monkeypatch, gpu, largest_m):
     DryGpu(monkeypatch, gpu)
     compiled = set()
-    monkeypatch.setattr(compiling, "start", lambda _, builds: compiled.update(builds))
+    monkeypatch.setattr(compiling, "start", lambda _, builds, is_urgent: compiled.update(builds))
     for needs_a_gpu in ("Workbench", "Timer"):
         monkeypatch.setattr(live, needs_a_gpu, lambda _: None)
     shapes = [s for s in Request(model="llama-3.1-8b").shapes() if s.m <= largest_m]
