@@ -90,13 +90,17 @@ class Fleet:
         }
         idle = [member for team in self.teams.values() for member in team]
         busy: dict[Future[Outcome], tuple[_Member, Problem]] = {}
-        while not self.is_out_of_time:
-            for member in list(idle):
+
+        def hand_out() -> None:
+            for member in [] if self.is_out_of_time else list(idle):
                 if problem := schedules[member.origin].take(member.place):
                     job = replace(jobs[member.origin][problem], lessons=list(member.news))
                     member.news.clear()
                     idle.remove(member)
                     busy[self._submit(member.worker, member.worker.tune, job)] = member, problem
+
+        while not self.is_out_of_time:
+            hand_out()
             if not busy:
                 return
             for future in wait(busy, self._left_s, FIRST_COMPLETED).done:
@@ -111,4 +115,6 @@ class Fleet:
                 if outcome.lesson:
                     for teammate in self.teams[member.origin]:
                         teammate.news.append(outcome.lesson)
+                if not isinstance(member.worker, InlineWorker):
+                    hand_out()  # It goes on while the outcome is written to the disk.
                 yield member.origin, problem, outcome
