@@ -1,5 +1,6 @@
 """What the tuner and the runtime may ask of an operation. They know no more than this."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
@@ -31,10 +32,15 @@ class Budget(NamedTuple):
     new_ground: float = 1.75
     # However near a tuned M is, one more row of tiles can change the winner of a short launch.
     least_ms: float = 13.0
+    # The longest launches have so many waves that the winners of smaller M carry over.
+    most_ms: float = math.inf
+    # So many of the hints and the nearest winners are timed, whatever they cost.
+    least_plans: float = math.inf
 
     def total_ms(self, launch_ms: float, novelty: float) -> float:
         """`novelty` is the share of a problem that earlier searches leave open, from 0 to 1."""
-        return max(self.least_ms, novelty * max(self.ms, self.launches * launch_ms))
+        whole_ms = min(self.most_ms, max(self.ms, self.launches * launch_ms))
+        return max(self.least_ms, novelty * whole_ms)
 
 
 _USUAL_BUDGET = Budget()
@@ -70,6 +76,10 @@ class Rig(Protocol):
 
     def is_right(self, plan: Plan) -> bool:
         """Run the plan on a poisoned output, and check all of it."""
+
+    def deploy(self) -> None:
+        """From now on, launch with all that comes before in a model. No check may follow."""
+        return
 
 
 class Tunable(Protocol):

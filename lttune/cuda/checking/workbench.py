@@ -1,6 +1,7 @@
 """What tuning needs on the GPU: a stream, buffers of random data and the check of an output."""
 
 import math
+import random
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ _HEADROOM_BYTES = 2**28
 # A model's other layers evict the weights between uses. Copies in rotation do the same, once
 # they add up to this many times the L2.
 _COLD_L2_MULTIPLE = 3
+# A buffer starts anywhere within this much room, as aligned as PyTorch's and CuPy's arrays are.
+_SLACK_BYTES, _ALIGNMENT_BYTES = 2**21, 512
 # The random bits of a value, and the fixed ones. Floats have either sign, and sizes from 1/8 to 2.
 _VALUES = {
     "int8": (0xFF, 0),
@@ -42,7 +45,12 @@ class Workbench:
         with cupy_errors(f"starting CuPy on {gpu.name}"):
             self.stream = self._cuda.Stream(non_blocking=True)
         self._buffers: dict[str, Any] = {}
-        self._fills = 0
+        self._offsets: dict[str, int] = {}
+        self._fills, self._random = 0, random.Random(0)
+
+    def move(self) -> None:
+        """From now on each name gets another address. What was given out stays allocated."""
+        self._offsets.clear()
 
     def launch(self, name: str, blocks: int, build: Build = BUILD, **fields: Any) -> None:
         Function(self.gpu, build, _THREADS, name=name).launcher(blocks, (), fields)(
@@ -55,7 +63,7 @@ class Workbench:
 
     def reserve(self, sizes_bytes: Mapping[str, int]) -> None:
         """Make room for these buffers together, or raise a TuningError that says what they need."""
-        held = {name: self._buffers[name].size for name in sizes_bytes if name in self._buffers}
+        held = {name: self._room_bytes(name) for name in sizes_bytes if name in self._buffers}
         growth = sum(max(0, size - held.get(name, 0)) for name, size in sizes_bytes.items())
         if not growth:
             return
@@ -70,13 +78,19 @@ class Workbench:
             for name in held:
                 del self._buffers[name]
 
+    def _room_bytes(self, name: str) -> int:
+        return int(self._buffers[name].size) - _SLACK_BYTES
+
     def buffer(self, name: str, size_bytes: int) -> int:
         """The address of at least so many bytes, valid until more are asked for under this name."""
-        if name not in self._buffers or self._buffers[name].size < size_bytes:
+        if name not in self._buffers or self._room_bytes(name) < size_bytes:
             self._buffers.pop(name, None)
             with cupy_errors(f"allocating {size_bytes:,} bytes for {name}"):
-                self._buffers[name] = self._cuda.Memory((size_bytes // 2**20 + 1) * 2**20)
-        return int(self._buffers[name].ptr)
+                room_bytes = (size_bytes // 2**20 + 1) * 2**20
+                self._buffers[name] = self._cuda.Memory(room_bytes + _SLACK_BYTES)
+        if name not in self._offsets:
+            self._offsets[name] = self._random.randrange(0, _SLACK_BYTES, _ALIGNMENT_BYTES)
+        return int(self._buffers[name].ptr) + self._offsets[name]
 
     def _filled(
         self, name: str, size_bytes: int, bits: tuple[int, int], item_bytes: int = 1

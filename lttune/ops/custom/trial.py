@@ -20,6 +20,7 @@ from lttune.cuda.machine import Machine, machine_of
 from lttune.errors import ArgumentError, CudaError, TuningError
 from lttune.ops.custom.arguments import UserArguments, address_of
 from lttune.ops.custom.operation import UserKernel
+from lttune.ops.operation import Rig
 
 # The relative tolerance of each float dtype, unless the user gives one. Other dtypes must be equal.
 RTOL = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 1e-12}
@@ -75,7 +76,7 @@ class Trial:
         return _Rig(self, bench, problem, settings)
 
 
-class _Rig:
+class _Rig(Rig):
     """A variant is checked when its launcher is first asked for, so no wrong one is ever timed."""
 
     def __init__(

@@ -17,7 +17,10 @@ from lttune.ops.dense import lt_plans
 from lttune.ops.dense.arguments import gemm_call
 from lttune.ops.dense.int8_gemm import Int8Gemm
 from lttune.ops.dense.rig import Int8Rig
-from lttune.ops.operation import Goal
+from lttune.ops.operation import Budget, Goal
+
+_BUDGET = Budget(most_ms=160, least_ms=9, least_plans=5)
+_BEST = Goal(budget=_BUDGET)
 
 
 def _probes(reach: buckets.Reach) -> list[Problem]:
@@ -32,6 +35,7 @@ def _paddle_goal(reach: buckets.Reach) -> Goal:
         probe_workspace_bytes=buckets.WORKSPACE_BYTES,
         checked_for=str(reach),
         is_met_by=reach.is_within,
+        budget=_BUDGET._replace(least_plans=3),
     )
 
 
@@ -45,7 +49,7 @@ class Gemm(Int8Gemm):
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
         reaches = buckets.reaches(problem.shape for problem in problems)
-        return {problem: (Goal(), _paddle_goal(reaches[problem.shape])) for problem in problems}
+        return {problem: (_BEST, _paddle_goal(reaches[problem.shape])) for problem in problems}
 
     def _prefers_fused(self, machine: Machine, call: Call) -> bool:
         return self._outruns_cublaslt(machine, call)

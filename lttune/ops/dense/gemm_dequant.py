@@ -1,6 +1,7 @@
 """int8 x int8, scaled to a float dtype: our fused kernels, or cuBLASLt and a second kernel."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from lttune.cache.entry import DEFAULT_WORKSPACE_BYTES, Settings
 from lttune.core.call import Call
@@ -21,11 +22,13 @@ from lttune.ops.dense.arguments import dequant_call
 from lttune.ops.dense.dense_gemm import FUSED_FAMILIES, check_fused, fused_builds
 from lttune.ops.dense.int8_gemm import Int8Gemm
 from lttune.ops.dense.rig import Int8Rig
-from lttune.ops.operation import Goal
+from lttune.ops.operation import Budget, Goal
 
+# Our kernels' default is a close guess, so most searches end where they began.
+_ALONE = Goal(budget=Budget(ms=14, launches=80, least_ms=3, most_ms=80, least_plans=5))
 # With constant weights, a GEMM overlaps its neighbours. It is timed among copies of itself, and a
 # smaller lead than this is lost among a model's other layers.
-_AMONG_LAYERS = Goal(min_gain=0.03)
+_AMONG_LAYERS = replace(_ALONE, min_gain=0.03)
 
 
 class GemmDequant(Int8Gemm):
@@ -40,7 +43,7 @@ class GemmDequant(Int8Gemm):
 
     def goals(self, problems: Sequence[Problem]) -> Mapping[Problem, Sequence[Goal]]:
         return {
-            p: (_AMONG_LAYERS if Variant.of(p.variant).constant_weights else Goal(),)
+            p: (_AMONG_LAYERS if Variant.of(p.variant).constant_weights else _ALONE,)
             for p in problems
         }
 

@@ -1,48 +1,49 @@
 """A GEMM set up for timing and checking."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from lttune.cache.entry import Settings
-from lttune.core.call import FULL_ALIGNMENT, Operands, addresses
-from lttune.core.dtypes import ITEM_BYTES
+from lttune.core.call import FULL_ALIGNMENT, Call, Operands, addresses
+from lttune.core.dtypes import FP8, ITEM_BYTES
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem
-from lttune.core.scheme import WIDE_ROTATION, Scheme, padded_length
+from lttune.core.scheme import WIDE_ROTATION, Scheme
 from lttune.cuda.checking import reference
 from lttune.cuda.checking.reference import Product, Reference
 from lttune.cuda.checking.workbench import Workbench, output_bytes
 from lttune.cuda.machine import machine_of
 from lttune.errors import CudaError
 from lttune.kernels import quantize
-from lttune.ops.operation import Operation
+from lttune.ops.operation import Operation, Rig
 
 OUTPUT, ACTIVATIONS, WEIGHTS, SCRATCH = "the output", "the activations", "the weights", "scratch"
 
-# Enough to take a place on nearly every SM. More would only add their time to the GEMM's.
-_MOST_QUANTIZED_ROWS = 128
+# Enough to take a place on nearly every SM. More would add their time to the row's.
+_FEW_ROWS = 128
+# A longer quantisation ends in the same way, and only that end overlaps the GEMM.
+_MOST_QUANTIZED_BYTES = 2**27
 
 
-def _quantizing(bench: Workbench, problem: Problem) -> Callable[[], None]:
-    """The kernel that a layer runs before its GEMM, on rows that nothing reads.
+def _quantizing(bench: Workbench, call: Call, rows: int, into: int) -> Callable[[], None]:
+    """The kernel that a layer runs before its GEMM.
 
     With constant weights the two overlap, and other plans win than from one GEMM to the next.
     """
-    m, k = min(problem.m, _MOST_QUANTIZED_ROWS), problem.k
-    stride, scheme = padded_length(k), Scheme(rotation=WIDE_ROTATION)
-    call = quantize.QuantizeCall(m, k, "float16", k, FULL_ALIGNMENT, stride, scheme, (), True)
-    at = (
-        bench.random_values("floats to quantise", 2 * m * k, "float16"),
-        bench.buffer("quantised values", m * stride),
-        bench.buffer("their scales", 4 * m),
+    is_fp8, k = call.dtype == FP8, call.k
+    scheme = Scheme(fp8=True) if is_fp8 else Scheme(rotation=WIDE_ROTATION)
+    sizes = rows, k, "float16", k, FULL_ALIGNMENT, call.x_stride
+    launch = quantize.bind(
+        bench.gpu, quantize.QuantizeCall(*sizes, scheme, (), True), ("x", "values", "scales")
     )
-    return partial(quantize.bind(bench.gpu, call, ("x", "values", "scales")), bench.stream.ptr, at)
+    floats = bench.random_values("floats to quantise", 2 * rows * k, "float16")
+    return partial(launch, bench.stream.ptr, (floats, into, bench.buffer("their scales", 4 * rows)))
 
 
-class GemmRig(ABC):
+class GemmRig(Rig):
     def __init__(
         self,
         bench: Workbench,
@@ -68,7 +69,16 @@ class GemmRig(ABC):
         )
         self._at = addresses(x=x, w=w, out=out, **bench.random_terms(self._call))
         self._scratch_bytes = scratch_bytes
-        self._quantize = _quantizing(bench, problem) if self._call.constant_weights else None
+        self._quantize: Callable[[], None] | None = None
+        if self._call.constant_weights:
+            unread = bench.buffer("quantised values", _FEW_ROWS * self._call.x_stride)
+            self._quantize = _quantizing(bench, self._call, min(problem.m, _FEW_ROWS), unread)
+
+    def deploy(self) -> None:
+        """The quantising kernel then writes the very x that the GEMM reads."""
+        if self._quantize:
+            rows = min(self._call.m, _MOST_QUANTIZED_BYTES // (2 * self._call.k))
+            self._quantize = _quantizing(self._bench, self._call, rows, self._at.x)
 
     @abstractmethod
     def _checking_bytes(self) -> dict[str, int]:

@@ -18,6 +18,7 @@ from lttune.errors import CudaError
 from lttune.kernels import grouped
 from lttune.kernels.grouped import route, rulebook
 from lttune.ops.dense.rig import ACTIVATIONS, OUTPUT, SCRATCH, WEIGHTS
+from lttune.ops.operation import Rig
 
 # Launches take turns on so many routings, so that a few tokens do not find their experts in L2.
 _ROUTINGS = 32
@@ -30,7 +31,7 @@ def groups_per_row(groups: int) -> int:
     return math.ceil(groups / 3)
 
 
-class GatherRig:
+class GatherRig(Rig):
     def __init__(
         self, bench: Workbench, problem: Problem, settings: Settings, call: GroupedCall
     ) -> None:

@@ -51,6 +51,9 @@ class Track(Protocol):
 
     def is_right(self, plan: Plan) -> bool: ...
 
+    def move(self) -> None:
+        """Set the problem up again, on other buffers and as a model runs it. Only races follow."""
+
 
 class Backend(Protocol):
     origin: Origin

@@ -25,8 +25,9 @@ _BURSTS_PER_GRAPH = 6
 
 
 class LiveTrack:
-    def __init__(self, space: Space, rig: Rig, timer: Timer, cold: bool) -> None:
-        self.space, self.rig, self._timer, self._cold = space, rig, timer, cold
+    def __init__(self, space: Space, set_up: Callable[[], Rig], timer: Timer, cold: bool) -> None:
+        self.space, self._set_up, self._timer, self._cold = space, set_up, timer, cold
+        self.rig = set_up()
         self._recordings: dict[tuple[Plan, Launches], Recording] = {}
         self._random = random.Random(0)
 
@@ -80,6 +81,11 @@ class LiveTrack:
     def is_right(self, plan: Plan) -> bool:
         return self.rig.is_right(plan)
 
+    def move(self) -> None:
+        self._recordings.clear()
+        self.rig = self._set_up()
+        self.rig.deploy()
+
 
 class LiveBackend:
     def __init__(
@@ -94,17 +100,21 @@ class LiveBackend:
 
     def prepare(self, problems: Sequence[Problem]) -> None:
         builds = [b for p in problems for b in operation_of(p).search_builds(self.gpu, p)]
-        compiling.start(self.gpu, builds)
+        compiling.start(self.gpu, builds, is_urgent=True)
 
     @contextmanager
     def open(self, problem: Problem) -> Iterator[LiveTrack]:
         operation, settings = self._operations(problem), self._settings
+
+        def set_up() -> Rig:
+            self.bench.move()
+            self.timer.reset()
+            return operation.rig(self.bench, problem, settings)
+
         with self.gpu.active():
             try:
                 space = operation.space(self._machine, problem, settings.workspace_limit_bytes)
-                rig = operation.rig(self.bench, problem, settings)
-                self.timer.reset()
-                yield LiveTrack(space, rig, self.timer, cold=not settings.warm)
+                yield LiveTrack(space, set_up, self.timer, cold=not settings.warm)
             except CudaError as error:
                 raise CudaError(f"while tuning {problem}: {error}") from error
 

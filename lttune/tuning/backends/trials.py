@@ -103,6 +103,9 @@ class _RecordedTrack:
             self._note(plan, Stage.RACE, Failure(WRONG_OUTPUT))
         return right
 
+    def move(self) -> None:
+        self._track.move()
+
 
 class RecordedBackend:
     """Passes everything to a backend, and adds each timing to `rows`."""

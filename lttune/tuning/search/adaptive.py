@@ -14,7 +14,7 @@ from lttune.tuning.search.screening import Screening
 
 # Seeds past the nearest are timed as far as the budget goes, unless their tile should lose much.
 _NEAR_SEEDS, _MAX_SEEDS = 12, 32
-_BATCH = 20
+_BATCH, _LEAST_BATCH = 20, 6
 # Losses are logs of a time over the winner's. One that nobody has measured is taken to be small,
 # and a plan is not screened if it is expected to lose more than the limit.
 _UNKNOWN_LOSS, _LOSS_LIMIT = 0.08, 0.6
@@ -172,11 +172,15 @@ class AdaptiveSearch:
             total_ms = goal.budget.total_ms(screening.best_ms, self._novelty)
             return effort * total_ms - (screening.spent_ms - started_ms)
 
+        def affordable() -> int:
+            return max(0, int(left_ms() / screening.cost_ms(screening.best_ms)))
+
         carried = list(itertools.islice(filter(is_open, seeds), _MAX_SEEDS))
-        near = [*filter(is_open, space.hints), *carried[:_NEAR_SEEDS]]
+        in_turns = itertools.zip_longest(carried[:_NEAR_SEEDS], filter(is_open, space.hints))
+        near = list(dict.fromkeys(filter(None, itertools.chain(*in_turns))))
         distant = itertools.filterfalse(self._has_hopeless_tile, carried[_NEAR_SEEDS:])
-        room = max(0, int(left_ms() / screening.cost_ms(screening.best_ms)) - len(near))
-        self._time(list(dict.fromkeys([*near, *itertools.islice(distant, room)])))
+        first = list(dict.fromkeys([*near, *distant]))
+        self._time(first[: max(affordable(), int(min(len(near), goal.budget.least_plans)))])
 
         moves = [
             _Move((family.name, family.axes[0].names, value))
@@ -184,7 +188,7 @@ class AdaptiveSearch:
             for value in family.axes[0].values
         ]
         expanded: set[Plan] = set()
-        while left_ms() > 0:
+        while affordable() >= _LEAST_BATCH:
             parents = list(self._parents(admits))
             for parent in [parent for parent in parents if parent not in expanded]:
                 expanded.add(parent)
@@ -192,7 +196,8 @@ class AdaptiveSearch:
             lead_ms = screening.times[parents[0]] if parents else screening.best_ms
             moves, hopeless = self._ranked(moves, lead_ms)
             batch: dict[Plan, None] = {}
-            while len(moves) > hopeless and len(batch) < _BATCH:
+            size = min(_BATCH, affordable())
+            while len(moves) > hopeless and len(batch) < size:
                 if (plan := self._made(moves.pop())) and is_open(plan):
                     batch[plan] = None
             if not batch:

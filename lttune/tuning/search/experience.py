@@ -16,6 +16,8 @@ _TEACHERS = 3
 _NEAR = 1.1
 # A loss on a distant problem counts for this share of itself.
 _DISTANT_SHARE = 0.5
+# Up to this M, tensor cores do the same work.
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ class Experience:
         """
         tuned = (lesson.problem for lesson in self._lessons)
         ms = [other.m for other in tuned if other._replace(m=problem.m) == problem]
-        return min([1.0, *(abs(math.log2(problem.m / m)) for m in ms)])
+        return min(
+            [1.0, *(abs(math.log2(max(problem.m, _FEW_ROWS) / max(m, _FEW_ROWS))) for m in ms)]
+        )
 
     def seeds(self, problem: Problem) -> list[Plan]:
         """Many leaders of the nearest problems, then the winners of ever more distant ones."""

@@ -11,11 +11,13 @@ from lttune.core.plan import Plan
 from lttune.ops.operation import POWER_SWAY
 from lttune.tuning.backends.backend import Launches, Track
 
-# Long enough that large GEMMs meet the power limit, as they do in a model, where it changes their
-# order. Short enough that all the plans of a round meet it alike.
-_BURST_MS, _MAX_LAUNCHES = 1.2, 16
+# A burst is short, so that all the plans of a round meet the same clock. Under load it is longer,
+# or the gaps between bursts would rest the card.
+_BURST_MS, _LOADED_BURST_MS, _MAX_LAUNCHES = 0.3, 1.2, 16
 _HEAT_ROUNDS = 3
 _FINAL_ROUNDS, _MAX_FINAL_ROUNDS = 7, 21
+# More rounds of longer launches than this would only take the card to its power limit.
+_LONGEST_REPEATED_MS = 0.1
 # A plan drops out once it trails the leader by this much, over the count of rounds so far.
 _HOPELESS = 0.045
 # The default stays unless it loses by this much, and by this many standard errors.
@@ -43,6 +45,13 @@ class Field(NamedTuple):
 
     plans: Sequence[Plan]
     default: Plan
+    min_gain: float = 0  # As in a Goal.
+
+
+def needed_gain(field: Field, default_ms: float, is_loaded: bool) -> float:
+    """The share of the default's time that a plan must save to take its place."""
+    rested = POWER_SWAY if default_ms >= _POWER_LIMITED_MS else _MIN_GAIN
+    return max(field.min_gain, _LOADED_GAIN if is_loaded else rested)
 
 
 @dataclass(frozen=True)
@@ -82,27 +91,25 @@ class Results:
         error = _MEDIAN_INEFFICIENCY * noise(ratios) / math.sqrt(len(ratios))
         return 1 - statistics.median(ratios), _STANDARD_ERRORS * error
 
-    def min_gain(self, default: Plan) -> float:
-        if self.is_loaded:
-            return _LOADED_GAIN
-        return POWER_SWAY if min(self.times[default]) >= _POWER_LIMITED_MS else _MIN_GAIN
+    def min_gain(self, field: Field) -> float:
+        return needed_gain(field, min(self.times[field.default]), self.is_loaded)
 
     def contenders(self, field: Field) -> list[Plan]:
         """The plans that may yet win, the fastest first."""
         ranked, default = self.ranked(field.plans), field.default
         if default in ranked and len(self.times[default]) >= _HEAT_ROUNDS:
-            # Even the luckiest plan may be far from the lead that a long launch needs.
-            needed = self.min_gain(default)
+            # Even the luckiest plan may be far from a large lead that it needs.
+            needed = self.min_gain(field)
             if needed >= POWER_SWAY and self.gain(ranked[0], default)[0] < needed / 3:
                 return [default]
         most = _HOPELESS / self.rounds
         return [plan for plan in ranked if -self.gain(plan, ranked[0])[0] <= most]
 
-    def winner(self, finalists: Sequence[Plan], default: Plan, min_gain: float = 0) -> Plan:
-        fastest = self.ranked(finalists)[0]
-        gain, margin = self.gain(fastest, default)
-        stays = default in finalists and gain <= max(min_gain, self.min_gain(default), margin)
-        return default if stays else fastest
+    def winner(self, field: Field) -> Plan:
+        fastest = self.ranked(field.plans)[0]
+        gain, margin = self.gain(fastest, field.default)
+        stays = field.default in field.plans and gain <= max(self.min_gain(field), margin)
+        return field.default if stays else fastest
 
 
 class Races:
@@ -115,10 +122,12 @@ class Races:
         self, track: Track, time_ms: float, load_ms: float = 0, thorough: bool = False
     ) -> None:
         self._track, self._load_ms, self._drops = track, load_ms, not (thorough or load_ms)
-        self._launches = Launches.lasting(_BURST_MS, time_ms, _MAX_LAUNCHES)
+        burst_ms = _BURST_MS if self._drops else _LOADED_BURST_MS
+        self._launches = Launches.lasting(burst_ms, time_ms, _MAX_LAUNCHES)
+        self._is_brief = self._drops and time_ms > _LONGEST_REPEATED_MS
         self._burst_ms = time_ms * (self._launches.timed + self._launches.untimed)
 
-    def _start(self, plans: Iterable[Plan], rounds: int) -> Results:
+    def start(self, plans: Iterable[Plan], rounds: int) -> Results:
         plans = list(dict.fromkeys(plans))
         loading_rounds = round(self._load_ms / self._burst_ms / len(plans))
         laps = self._track.race(plans, self._launches, max(rounds, loading_rounds))
@@ -138,7 +147,7 @@ class Races:
 
     def heat(self, fields: Sequence[Field]) -> Results:
         plans = chain(*(field.plans for field in fields))
-        results = self._start(plans, 1 if self._drops else _HEAT_ROUNDS)
+        results = self.start(plans, 1 if self._drops else _HEAT_ROUNDS)
         left = [self.contenders(results, field) for field in fields]
         if any(len(plans) > 1 for plans in left):
             self._go_on(results, chain(*left), _HEAT_ROUNDS)
@@ -151,16 +160,19 @@ class Races:
         """
         defaults = [field.default for field in fields]
         plans = chain(defaults, *(field.plans for field in fields))
-        results = self._start(plans, _HEAT_ROUNDS if self._drops else _FINAL_ROUNDS)
-        left = [*defaults, *chain(*(self.contenders(results, field) for field in fields))]
-        self._go_on(results, left, _FINAL_ROUNDS)
+        results = self.start(plans, _HEAT_ROUNDS if self._drops else _FINAL_ROUNDS)
+        if self._is_brief:
+            return results
+        contenders = [self.contenders(results, field) for field in fields]
+        left = [*defaults, *chain(*contenders)]
+        if any(len(plans) > 1 for plans in contenders):
+            self._go_on(results, left, _FINAL_ROUNDS)
         while results.rounds < _MAX_FINAL_ROUNDS:
             gain, margin = results.gain(results.ranked(left)[0], defaults[0])
-            if not results.min_gain(defaults[0]) < gain <= margin:
+            if not results.min_gain(fields[0]) < gain <= margin:
                 break
             self._go_on(results, left, results.rounds + _FINAL_ROUNDS)
         return results
 
     def duel(self, plan: Plan, default: Plan) -> Results:
-        """A final that both run to its end."""
-        return self.final([Field([plan], default)])
+        return self.start([plan, default], _FINAL_ROUNDS)

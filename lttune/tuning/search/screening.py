@@ -10,6 +10,8 @@ from lttune.tuning.backends.backend import Failure, Launches, Track
 _BURST_MS, _MAX_LAUNCHES = 0.04, 3
 # What a burst costs on the host, to choose, bind and capture it.
 _HOST_MS = 0.1
+# The clock moves by no more than this factor during a batch. Beyond it, something else interfered.
+_MOST_DRIFT = 1.15
 _QUOTED_FAILURES = 3
 
 
@@ -60,12 +62,14 @@ class Screening:
             raise TuningError(f"{anchor} ran once, but not again")
         if len(self.times) == 1:
             self.times[anchor] = min(first, last)  # Its first time was a single, cold launch.
-        scale = self.times[anchor] / min(first, last)
         self.spent_ms += 2 * self.cost_ms(first)
-        for plan, result in zip(plans, results, strict=True):
+        most_ms = _MOST_DRIFT * min(first, last)
+        first, last = min(first, most_ms), min(last, most_ms)
+        for place, (plan, result) in enumerate(zip(plans, results, strict=True), 1):
             if isinstance(result, Failure):
                 self.failures[plan] = result
                 continue
             self.spent_ms += self.cost_ms(result)
-            self.times[plan] = result * scale
+            anchor_ms = first + (last - first) * place / (len(plans) + 1)
+            self.times[plan] = result * self.times[anchor] / anchor_ms
         self.leader = min(self.times, key=self.times.__getitem__)

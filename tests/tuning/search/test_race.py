@@ -62,6 +62,9 @@ class SimulatedGpu:
     def is_right(self, plan):
         return True
 
+    def move(self):
+        pass
+
 
 def entries(rivals, clock, noise, runs=20, default_ms=1.0):
     """The outcome of many seeded runs. `rivals` has each plan's time over the default's."""
@@ -86,8 +89,8 @@ def test_a_faster_plan_wins_with_its_true_speed_up(clock):
 
 @pytest.mark.parametrize(
     ("default_ms", "ratio", "winner"),
-    [(0.01, 1, DEFAULT), (0.01, 0.997, DEFAULT), (0.01, 0.99, FAST), (0.2, 0.98, DEFAULT),
-     (0.2, 0.96, FAST)],
+    [(0.01, 1, DEFAULT), (0.01, 0.997, DEFAULT), (0.01, 0.993, DEFAULT), (0.01, 0.985, FAST),
+     (0.2, 0.98, DEFAULT), (0.2, 0.96, FAST)],
 )  # fmt: skip
 def test_a_certain_gain_must_be_worth_having_and_outlast_the_power_limit(default_ms, ratio, winner):
     assert entries({FAST: ratio}, CLOCKS["steady"], 0, 1, default_ms)[0].plan == winner
@@ -95,7 +98,7 @@ def test_a_certain_gain_must_be_worth_having_and_outlast_the_power_limit(default
 
 def test_a_gain_within_the_noise_does_not_count():
     times = {DEFAULT: [1.0] * 7, FAST: [0.80, 0.88, 0.93, 0.98, 1.03, 1.08, 1.16]}
-    assert race.Results(times).winner([DEFAULT, FAST], DEFAULT) == DEFAULT
+    assert race.Results(times).winner(race.Field([DEFAULT, FAST], DEFAULT)) == DEFAULT
 
 
 def test_a_goal_may_ask_for_a_larger_gain():
@@ -106,7 +109,7 @@ def test_a_goal_may_ask_for_a_larger_gain():
 
 
 class PowerLimitedGpu(SimulatedGpu):
-    """After 50 ms of unbroken racing, FAST takes `loaded_ms`."""
+    """After 45 ms of unbroken racing, FAST takes `loaded_ms`."""
 
     def __init__(self, fresh_ms, loaded_ms):
         super().__init__({DEFAULT: 0.1, FAST: fresh_ms}, CLOCKS["steady"], noise=0, seed=0)
@@ -114,13 +117,13 @@ class PowerLimitedGpu(SimulatedGpu):
 
     def race(self, plans, launches, rounds):
         round_ms = 0.1 * len(plans) * (launches.timed + launches.untimed)
-        laps = [self._loaded_ms if i * round_ms > 50 else self._times_ms for i in range(rounds)]
+        laps = [self._loaded_ms if i * round_ms > 45 else self._times_ms for i in range(rounds)]
         return [[lap[plan] for lap in laps] for plan in plans]
 
 
 @pytest.mark.parametrize(
     ("fresh_ms", "loaded_ms", "winner"),
-    [(0.094, 0.102, DEFAULT), (0.102, 0.098, FAST), (0.09, 0.099, DEFAULT)],
+    [(0.094, 0.102, DEFAULT), (0.1, 0.095, FAST), (0.09, 0.099, DEFAULT)],
 )
 def test_a_race_under_load_counts_only_times_at_the_power_limit(fresh_ms, loaded_ms, winner):
     tuner = Tuner(PowerLimitedGpu(fresh_ms, loaded_ms), False, Experience())
@@ -152,7 +155,7 @@ def test_noise_is_a_relative_deviation_that_ignores_an_outlier():
 
 def test_a_race_that_another_process_disturbed_is_run_again():
     def busy_at_first(burst):
-        return 3 if burst < 40 and burst % 3 == 0 else 1
+        return 3 if burst < 14 and burst % 3 == 0 else 1
 
     gpu = SimulatedGpu({DEFAULT: 1.0, FAST: 0.9}, busy_at_first, noise=0, seed=0)
     worker = InlineWorker(Recipe(lambda: gpu))
@@ -199,13 +202,49 @@ class CountingGpu(SimulatedGpu):
         return Tuner(self, exhaustive, Experience()).tune(problem or Problem(*SHAPE), [Goal()])
 
 
-def test_slow_plans_drop_out_and_the_winner_still_runs_a_whole_final_against_the_default():
+def test_slow_plans_drop_out_and_the_winner_runs_a_final_and_three_places_against_the_default():
     near, behind, slow = RIVALS[:3]
-    times_ms = {DEFAULT: 1.0, FAST: 0.9, near: 0.905, behind: 0.925, slow: 0.99}
-    gpu, thorough = CountingGpu(times_ms), CountingGpu(times_ms)
+    shares = {DEFAULT: 1.0, FAST: 0.9, near: 0.905, behind: 0.925, slow: 0.99}
+    gpu, thorough = (CountingGpu({p: share / 100 for p, share in shares.items()}) for _ in "12")
     assert gpu.tuned().entries[0].plan == thorough.tuned(exhaustive=True).entries[0].plan == FAST
-    assert gpu.rounds == {FAST: 3 + 7, near: 3 + 7, behind: 3, slow: 1, DEFAULT: 1 + 7}
-    assert thorough.rounds == {FAST: 10, near: 10, behind: 10, slow: 3, DEFAULT: 10}
+    assert gpu.rounds == {FAST: 3 + 7 + 9, near: 3 + 7, behind: 3, slow: 1, DEFAULT: 1 + 7 + 9}
+    assert thorough.rounds == {FAST: 19, near: 10, behind: 10, slow: 3, DEFAULT: 19}
+
+
+def test_nothing_races_the_default_if_screening_finds_no_lead():
+    gpu = CountingGpu({DEFAULT: 1.0, FAST: 0.99})
+    assert gpu.tuned().entries[0].plan == DEFAULT
+    assert set(gpu.rounds) == {DEFAULT}
+
+
+class MovingGpu(CountingGpu):
+    """FAST's share of the default's time is the next of `shares` in each place."""
+
+    def __init__(self, shares):
+        self._shares = iter(shares)
+        super().__init__({DEFAULT: 0.01, FAST: 0.01 * next(self._shares)})
+
+    def move(self):
+        self._times_ms[FAST] = 0.01 * next(self._shares)
+
+
+@pytest.mark.parametrize(
+    ("shares", "stored"),
+    [((0.96, 0.94, 0.98, 0.96), 0.96), ((0.9, 0.9, 0.9, 1.05), 1), ((0.9, 1.02), 1),
+     ((0.98, 0.995, 0.995, 1), 1), ((0.8, 0.82), 0.81), ((0.8, 0.9, 0.9, 1.01), 1)],
+)  # fmt: skip
+def test_a_lead_must_hold_on_other_buffers_and_the_row_has_its_mean(shares, stored):
+    (entry,) = MovingGpu(shares).tuned().entries
+    assert entry.plan == (FAST if stored < 1 else DEFAULT)
+    assert entry.speedup == pytest.approx(1 / stored, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("m", "loaded_ms", "winner"), [(4096, 0.107, DEFAULT), (4096, 0.1, FAST), (64, 0.107, FAST)]
+)
+def test_a_lead_must_not_be_lost_under_load_if_the_gemm_draws_much_power(m, loaded_ms, winner):
+    tuner = Tuner(PowerLimitedGpu(0.09, loaded_ms), False, Experience())
+    assert tuner.tune(Problem(m, 512, 256), [Goal()]).entries[0].plan == winner
 
 
 def test_a_wrong_plan_that_outran_all_others_leaves_the_win_to_the_next():

@@ -44,7 +44,7 @@ def fallen_off_the_bus():
 class _TroubledTrack:
     def __init__(self, track, troubles):
         self.space, self.race, self.is_right = track.space, track.race, track.is_right
-        self._track, self._troubles = track, troubles
+        self._track, self._troubles, self.move = track, troubles, track.move
 
     def screen(self, plans, launches):
         for plan in filter(self._troubles.get, plans):

@@ -1,0 +1,49 @@
+"""Whether a final's winner still leads where it will run.
+
+A final has one set of buffers, a rested card and little around the GEMM. Each of the three can
+decide it: the addresses pick the L2 slices that a small operand lives in, the power limit lowers
+the clock after some tens of milliseconds, and a layer's quantising kernel overlaps its GEMM.
+"""
+
+import statistics
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+from lttune.core.plan import Plan
+from lttune.core.problem import Problem
+from lttune.tuning.backends.backend import Track
+from lttune.tuning.search.race import Races, Results
+
+_PLACES, _ROUNDS = 3, 3
+# With fewer rows a GEMM waits for memory, and a shorter one leaves too many gaps for the power
+# limit to matter. Others are raced in a second place until the clock has come down to that limit.
+_POWER_HUNGRY_M, _POWER_HUNGRY_MS, _LOAD_MS = 257, 0.025, 55
+# A lead must be this large on average, and may nowhere turn into more than this loss.
+_HELD_GAIN, _MOST_LOSS = 0.01, 0.005
+# Neither the buffers nor the load move one plan against another by this much.
+_SAFE_GAIN = 0.15
+
+
+class Lead(NamedTuple):
+    plan: Plan
+    default: Plan
+
+
+def confirmed(
+    track: Track, problem: Problem, final: Results, leads: Iterable[Lead]
+) -> dict[Lead, float]:
+    """The leads that hold, each with the plan's time over the default's."""
+    shares = {lead: [statistics.median(final.ratios(*lead))] for lead in leads}
+    unsure, time_ms = list(shares), min(map(min, final.times.values()))
+    is_hungry = problem.m >= _POWER_HUNGRY_M and time_ms >= _POWER_HUNGRY_MS
+    for load_ms in (0, _LOAD_MS) if is_hungry and not final.is_loaded else [0] * _PLACES:
+        if not unsure:
+            break
+        track.move()
+        results = Races(track, time_ms, load_ms).start(chain(*unsure), _ROUNDS)
+        for lead in unsure:
+            shares[lead].append(statistics.median(results.ratios(*lead)))
+        unsure = [lead for lead in unsure if 1 - _SAFE_GAIN < max(shares[lead]) < 1 + _MOST_LOSS]
+    means = {lead: statistics.fmean(s) for lead, s in shares.items() if max(s) < 1 + _MOST_LOSS}
+    return {lead: mean for lead, mean in means.items() if mean < 1 - _HELD_GAIN}
