@@ -74,6 +74,10 @@ def random_int8(*shape):
     return _hash(random.getrandbits(20), cupy.empty(shape, cupy.int8))
 
 
+def random_floats(*shape):
+    return random_int8(*shape).astype("float16")
+
+
 class Operands:
     def __init__(self, m, k, n):
         self.m, self.k, self.n = m, k, n

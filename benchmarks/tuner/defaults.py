@@ -28,7 +28,7 @@ def main():
         results = {}
         for m, k, n in shapes:
             o = harness.Operands(m, k, n)
-            run = partial(layer, o.x.astype("float16"), o.w_scale)
+            run = partial(layer, harness.random_floats(m, k), o.w_scale)
             sides = {"tuned": partial(run, tuned), "default": partial(run, None)}
             results[m, k, n] = harness.race(sides, o.weights)
             harness.print_row((m, k, n), results[m, k, n], with_header=len(results) == 1)

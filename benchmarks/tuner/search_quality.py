@@ -1,49 +1,63 @@
 """A sweep's picks against those of --exhaustive and against the defaults, timed afresh.
 
-python -m benchmarks.tuner.search_quality [CACHE]
+python -m benchmarks.tuner.search_quality CACHE [EXHAUSTIVE]
 
-CACHE is a whole sweep of Llama-3.1-8B on this GPU, by default the shipped one.
+CACHE comes from `lttune tune --model llama-3.1-8b` on this GPU. The picks of --exhaustive take
+three minutes to find, and are kept in the file EXHAUSTIVE if one is named.
 """
 
+import statistics
 import sys
 import time
 from functools import partial
 
 import lttune
 from benchmarks import harness
+from benchmarks.tuner.defaults import layer
 
 # The worst shape is judged to 2%, so each needs less noise than a geomean does.
-ROUNDS = 61
+ROUNDS = 41
 # Half of them lie between two doublings, where a sweep spends least.
-MS = 1, 12, 32, 96, 256, 320, 896, 1024, 2048, 3072
+MS = 1, 12, 32, 96, 256, 320, 896, 2048, 5120, 16384
 
 
 def calls_of(o):
-    scales = {"w_scale": o.w_scale, "x_scale": o.x_scale}
+    """Each takes a cache and the weights."""
     return {
-        "gemm": partial(lttune.gemm, o.x, out=o.sums),
-        "gemm_dequant": partial(lttune.gemm_dequant, o.x, out=o.y, **scales),
+        "gemm": lambda cache, w: lttune.gemm(o.x, w, out=o.sums, cache=cache),
+        "gemm_dequant": partial(layer, harness.random_floats(o.m, o.k), o.w_scale),
     }
 
 
-def main(name="h100-llama-3.1-8b"):
+def shares(o, op, call, caches, rounds=ROUNDS):
+    """Each cache's time over that of none. Caches that run the same plan share one side."""
+    explain = partial(lttune.explain, o.m, o.k, o.n, op=op, constant_weights=op != "gemm")
+    plans = {name: explain(cache=cache).plan for name, cache in caches.items()}
+    sides = {plans[name]: partial(call, cache) for name, cache in caches.items()}
+    default = plans["default"]
+    times = harness.race_rounds(sides, o.weights, rounds) if len(sides) > 1 else {default: [1]}
+    return {
+        name: statistics.median(a / b for a, b in zip(times[plan], times[default], strict=True))
+        for name, plan in plans.items()
+    }
+
+
+def main(swept, kept=None):
     print(harness.machine())
-    swept, shapes, started = lttune.load(name), harness.model_shapes(ms=MS), time.perf_counter()
-    caches = {"sweep": swept, "exhaustive": lttune.tune(shapes, exhaustive=True), "default": None}
+    shapes, started = harness.model_shapes(ms=MS), time.perf_counter()
+    exhaustive = lttune.tune(shapes, path=kept, exhaustive=True, constant_weights=True)
     print(f"--exhaustive took {time.perf_counter() - started:.0f} s", flush=True)
+    caches = {"sweep": lttune.load(swept), "exhaustive": exhaustive, "default": None}
     results = {}
     for shape in shapes:
         o = harness.Operands(*shape)
         for op, call in calls_of(o).items():
-            sides = {name: partial(call, cache=cache) for name, cache in caches.items()}
-            times = harness.race(sides, o.weights, ROUNDS)
-            times["cached_time"] = 1e3 * swept.lookup(*shape, op=op).time_ms
-            results[op, *shape] = times
-            print(op, *shape, *(f"{side} {us:.2f}" for side, us in times.items()), flush=True)
+            found = results[op, *shape] = shares(o, op, call, caches)
+            print(op, *shape, *(f"{side} {share:.3f}" for side, share in found.items()), flush=True)
     for ops in ("gemm",), ("gemm_dequant",), ("gemm", "gemm_dequant"):
         print(f"{' and '.join(ops)}:")
         own = {key: times for key, times in results.items() if key[0] in ops}
-        for peer in "exhaustive", "default", "cached_time":
+        for peer in "exhaustive", "default":
             harness.print_speedup(own, "sweep", peer)
 
 
