@@ -24,6 +24,8 @@ from lttune.tuning.workers.schedule import cost
 
 # Of a screen, these are kept for the note that ends `tune` and for the prompt.
 _SPARE_LINES = 2
+# About what a small problem takes to tune.
+_FIRST_GUESS_S = 0.05
 
 rows_option = click.option(
     "--rows", is_flag=True, help="Print every row, as into a pipe, in place of the summary."
@@ -93,10 +95,12 @@ def progress(
     task = bar.add_task(f"0/{len(problems)}", total=total)
 
     def advance(entries: Sequence[Entry]) -> None:
-        nonlocal count, done
+        nonlocal count, done, started
         best = entries[0]
         count, done = count + 1, done + cost(best.problem)
         now = time.monotonic()
+        if count == 1:  # Its time is mostly that of the start, which says nothing of the rest.
+            started = now - _FIRST_GUESS_S * done
         left_s = min((now - started) * (total - done) / done, (deadline or math.inf) - now)
         left = timedelta(seconds=round(max(0, left_s)))
         status = f"{count}/{len(problems)}, {left} left: {best.problem}"

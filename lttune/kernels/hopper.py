@@ -14,7 +14,7 @@ from lttune.cuda.nvrtc import Build
 from lttune.kernels import ring
 from lttune.kernels.binding import GEMM_OPERANDS, Bound, gemm_fields
 from lttune.kernels.family import KernelFamily, Params
-from lttune.kernels.hopper_layout import MULTICAST_M, Layout, cycles, lay_out, ring_bytes
+from lttune.kernels.hopper_layout import MULTICAST_M, Layout, cycles, lay_out, patches, ring_bytes
 
 # tile_m, tile_n, tile_k, groups, swapped and pingpong. Widths come in small steps, because what
 # wins between the two limits is a count of tiles just under a multiple of the count of SMs.
@@ -98,15 +98,22 @@ class Hopper(KernelFamily):
 
     def could_win(self, gpu: Gpu, call: Call, params: Params) -> bool:
         p, m = params, call.m
-        layout, tiles_m = lay_out(call, p), math.ceil(m / p["tile_m"])
-        single_wave = layout.blocks <= gpu.sm_count
-        return not (
+        tiles_m, cluster = (
+            math.ceil(m / p["tile_m"]),
+            p["cluster_m"] * p["cluster_n"] * p["split_k"],
+        )
+        if (
             p["tile_m"] >= max(2 * m, 17 if p["swapped"] else 65)
             or tiles_m < p["cluster_m"]
-            or (p["split_k"] > 1 and layout.blocks > 2 * gpu.sm_count)
+            or (m >= MULTICAST_M and cluster == 1)
+        ):
+            return False
+        blocks = math.prod(patches(call, p)) * cluster
+        single_wave = blocks <= gpu.sm_count
+        return not (
+            (p["split_k"] > 1 and blocks > 2 * gpu.sm_count)
             or (p["pingpong"] and single_wave)
             or (p["band"] != _BANDS[0] and (single_wave or tiles_m <= _BANDS[0]))
-            or (m >= MULTICAST_M and layout.cluster == 1)
         )
 
     def hints(self, gpu: Gpu, call: Call) -> list[Params]:
@@ -117,7 +124,7 @@ class Hopper(KernelFamily):
             self.params(*tile, *cluster, _PIPELINE_KIB[0], _BANDS[0])
             for tile, cluster in itertools.product(_TILES, clusters)
         )
-        useful = [p for p in options if self.fits(gpu, call, p) and self.could_win(gpu, call, p)]
+        useful = [p for p in options if self.could_win(gpu, call, p) and self.fits(gpu, call, p)]
         return sorted(useful, key=lambda params: self.estimate(gpu, call, params))[:_HINTS]
 
     def bind(self, gpu: Gpu, call: Call, params: Params, build: Build) -> Bound:

@@ -34,6 +34,12 @@ def ring_bytes(call: Call, p: Params) -> int:
     return min(1024 * p["pipeline_kib"], ring.free_bytes(call, p))
 
 
+def patches(call: Call, p: Params) -> tuple[int, int]:
+    """Along M and along N. A patch is the tiles of one cluster."""
+    tokens, channels = p["tile_m"] * p["cluster_m"], p["tile_n"] * p["cluster_n"]
+    return math.ceil(call.m / tokens), math.ceil(call.n / channels)
+
+
 def lay_out(call: Call, p: Params) -> Layout:
     tile_m, tile_n, split_k = p["tile_m"], p["tile_n"], p["split_k"]
     # TMA's swizzle repeats every 8 rows, and each block of a cluster loads an equal slice.
@@ -44,8 +50,7 @@ def lay_out(call: Call, p: Params) -> Layout:
     stages = min(ring.MAX_STAGES, (ring_bytes(call, p) - overread_bytes) // stage_bytes)
     inbox_bytes = 4 * tile_m * tile_n if split_k > 1 else 0
     return Layout(
-        patches_m=math.ceil(call.m / (tile_m * p["cluster_m"])),
-        patches_n=math.ceil(call.n / (tile_n * p["cluster_n"])),
+        *patches(call, p),
         cluster=p["cluster_m"] * p["cluster_n"] * split_k,
         steps=math.ceil(call.k / (p["tile_k"] * split_k)),
         x_rows=x_rows,

@@ -19,7 +19,7 @@ from lttune.ops.dense.int8_gemm import Int8Gemm
 from lttune.ops.dense.rig import Int8Rig
 from lttune.ops.operation import Budget, Goal
 
-_BUDGET = Budget(most_ms=160, least_ms=9, least_plans=5)
+_BUDGET = Budget(launches=130, least_ms=9, most_ms=110, least_plans=5)
 _BEST = Goal(budget=_BUDGET)
 
 

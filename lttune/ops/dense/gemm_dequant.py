@@ -25,7 +25,7 @@ from lttune.ops.dense.rig import Int8Rig
 from lttune.ops.operation import Budget, Goal
 
 # Our kernels' default is a close guess, so most searches end where they began.
-_ALONE = Goal(budget=Budget(ms=14, launches=80, least_ms=3, most_ms=80, least_plans=5))
+_ALONE = Goal(budget=Budget(ms=14, launches=60, least_ms=3, most_ms=50, least_plans=5))
 # With constant weights, a GEMM overlaps its neighbours. It is timed among copies of itself, and a
 # smaller lead than this is lost among a model's other layers.
 _AMONG_LAYERS = replace(_ALONE, min_gain=0.03)

@@ -21,8 +21,10 @@ _PLACES, _ROUNDS = 3, 3
 _POWER_HUNGRY_M, _POWER_HUNGRY_MS, _LOAD_MS = 257, 0.025, 55
 # A lead must be this large on average, and may nowhere turn into more than this loss.
 _HELD_GAIN, _MOST_LOSS = 0.01, 0.005
+# A load that has taken more of a lead than this share goes on to take the rest.
+_MOST_TAKEN = 2 / 3
 # Neither the buffers nor the load move one plan against another by this much.
-_SAFE_GAIN = 0.15
+_SAFE_GAIN = 0.25
 
 
 class Lead(NamedTuple):
@@ -30,20 +32,29 @@ class Lead(NamedTuple):
     default: Plan
 
 
+def _gain(results: Results, lead: Lead) -> float:
+    return results.gain(*lead)[0]
+
+
 def confirmed(
     track: Track, problem: Problem, final: Results, leads: Iterable[Lead]
 ) -> dict[Lead, float]:
-    """The leads that hold, each with the plan's time over the default's."""
-    shares = {lead: [statistics.median(final.ratios(*lead))] for lead in leads}
-    unsure, time_ms = list(shares), min(map(min, final.times.values()))
+    """The leads that hold, each with the share of the default's time that it saves."""
+    gains = {lead: [_gain(final, lead)] for lead in leads}
+    time_ms = min(map(min, final.times.values()))
     is_hungry = problem.m >= _POWER_HUNGRY_M and time_ms >= _POWER_HUNGRY_MS
     for load_ms in (0, _LOAD_MS) if is_hungry and not final.is_loaded else [0] * _PLACES:
+        unsure = [
+            lead for lead, found in gains.items() if len(found) < 2 or min(found) < _SAFE_GAIN
+        ]
         if not unsure:
             break
         track.move()
         results = Races(track, time_ms, load_ms).start(chain(*unsure), _ROUNDS)
         for lead in unsure:
-            shares[lead].append(statistics.median(results.ratios(*lead)))
-        unsure = [lead for lead in unsure if 1 - _SAFE_GAIN < max(shares[lead]) < 1 + _MOST_LOSS]
-    means = {lead: statistics.fmean(s) for lead, s in shares.items() if max(s) < 1 + _MOST_LOSS}
-    return {lead: mean for lead, mean in means.items() if mean < 1 - _HELD_GAIN}
+            least = (1 - _MOST_TAKEN) * max(gains[lead]) if load_ms else -_MOST_LOSS
+            gains[lead].append(_gain(results, lead))
+            if gains[lead][-1] < least:
+                del gains[lead]
+    means = {lead: statistics.fmean(found) for lead, found in gains.items()}
+    return {lead: mean for lead, mean in means.items() if mean > _HELD_GAIN}

@@ -23,6 +23,7 @@ _ENTRY_FACTOR = 1.12
 class Aim(NamedTuple):
     goal: Goal
     admits: Callable[[Plan], bool]  # Whether a plan meets all its terms.
+    min_gain: float  # At least the goal's own.
     heat_size: int
     final_size: int
 
@@ -31,7 +32,8 @@ class Pick(NamedTuple):
     goal: Goal
     plan: Plan
     times_ms: Sequence[float]  # In the final.
-    share: float  # Its time over the default's, from ratios within rounds.
+    gain: float  # The share of the default's time that it saves, from ratios within rounds.
+    lost_gain: float  # That of the final's winner, if its lead did not hold.
     leaders: Sequence[Plan]  # It, and then those that came closest.
 
 
@@ -61,7 +63,7 @@ class Contest:
 
     def _entrants(self, aim: Aim) -> Field:
         plans = list(islice(self._screening.ranked(aim.admits), aim.heat_size))
-        field = Field(plans, self._baseline(aim.goal), aim.goal.min_gain)
+        field = Field(plans, self._baseline(aim.goal), aim.min_gain)
         # Times on a rested card say too little about a race under load.
         if self._thorough or aim.goal.load_ms or not plans:
             return field
@@ -96,7 +98,7 @@ class Contest:
         ]
 
     def _winners(self, fields: Sequence[Field], final: Results) -> list[tuple[Plan, float]]:
-        """Each field's, with its share: the final's winner if its lead holds, else the default."""
+        """Each field's, with its gain: the final's winner if its lead holds, else the default."""
         leads = [Lead(final.winner(field), field.default) for field in fields]
         # A goal that rules out the default has nothing to fall back on.
         doubted = [
@@ -108,8 +110,8 @@ class Contest:
 
         def winner(lead: Lead) -> tuple[Plan, float]:
             if lead not in doubted:
-                return lead.plan, statistics.median(final.ratios(*lead))
-            return (lead.plan, held[lead]) if lead in held else (lead.default, 1)
+                return lead.plan, final.gain(*lead)[0]
+            return (lead.plan, held[lead]) if lead in held else (lead.default, 0)
 
         return list(map(winner, leads))
 
@@ -125,11 +127,12 @@ class Contest:
 
         met = [place for place, field in enumerate(fields) if field.plans]
         picks, winners = [], self._winners([fields[place] for place in met], final)
-        for place, (plan, share) in zip(met, winners, strict=True):
-            goal, admits, heat_size, _ = aims[place]
-            screened = islice(screening.ranked(admits), heat_size)
+        for place, (plan, gain) in zip(met, winners, strict=True):
+            aim = aims[place]
+            screened = islice(screening.ranked(aim.admits), aim.heat_size)
             leaders = dict.fromkeys([plan, *heat.ranked(entrants[place].plans), *screened])
-            picks.append(Pick(goal, plan, final.times[plan], share, list(leaders)))
+            lost_gain, _ = final.gain(final.winner(fields[place]), plan)
+            picks.append(Pick(aim.goal, plan, final.times[plan], gain, lost_gain, list(leaders)))
         raced = {plan: statistics.median(ms) for plan, ms in (heat.times | final.times).items()}
         both = {plan: heat.times.get(plan, []) + ms for plan, ms in final.times.items()}
         return Standings(picks, raced, Results(both).is_disturbed)

@@ -18,6 +18,8 @@ _NEAR = 1.1
 _DISTANT_SHARE = 0.5
 # Up to this M, tensor cores do the same work.
 _FEW_ROWS = 8
+# From this M on a GEMM runs in many waves, so the load takes as much from a lead at any M near it.
+_MANY_ROWS, _LOST_MARGIN = 2048, 1.25
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Lesson:
     leaders: Sequence[Sequence[Plan]]
     # For each feature, the log of its fastest plan's time over the winner's.
     losses: Mapping[Feature, float]
+    lost_gain: float = 0  # A lead over the default that won the final, and then did not hold.
 
 
 def _is_alike(a: Problem, b: Problem) -> bool:
@@ -52,6 +55,15 @@ class Experience:
     def _nearest(self, problem: Problem) -> list[Lesson]:
         return sorted(self._lessons, key=lambda lesson: _distance(lesson.problem, problem))
 
+    def _same_layer(self, problem: Problem) -> list[Lesson]:
+        return [lesson for lesson in self._lessons if lesson.problem[1:] == problem[1:]]
+
+    def lost_gain(self, problem: Problem) -> float:
+        """A lead that is too small to hold, as one like it was lost within a doubling of this M."""
+        least_m = max(_MANY_ROWS, problem.m / 2)
+        near = (x for x in self._same_layer(problem) if least_m <= x.problem.m <= problem.m)
+        return _LOST_MARGIN * max((lesson.lost_gain for lesson in near), default=0)
+
     def is_new(self, problem: Problem) -> bool:
         """Whether no problem like this one has been tuned."""
         return not any(
@@ -65,8 +77,7 @@ class Experience:
         A search goes on from where its neighbour's ended. So a fine grid of M can share out the
         budget that one with a row for each doubling would get.
         """
-        tuned = (lesson.problem for lesson in self._lessons)
-        ms = [other.m for other in tuned if other._replace(m=problem.m) == problem]
+        ms = [lesson.problem.m for lesson in self._same_layer(problem)]
         return min(
             [1.0, *(abs(math.log2(max(problem.m, _FEW_ROWS) / max(m, _FEW_ROWS))) for m in ms)]
         )

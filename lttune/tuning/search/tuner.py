@@ -99,14 +99,19 @@ class Tuner:
     def tune(self, problem: Problem, goals: Sequence[Goal], known: Sequence[Plan] = ()) -> Tuned:
         """`known` are plans to try besides those that experience suggests."""
         sizes = _EXHAUSTIVE_SIZES if self._exhaustive else _SIZES
-        aims = [Aim(goal, self._admission(goal), *sizes[i > 0]) for i, goal in enumerate(goals)]
+        lost_gain = 0 if self._exhaustive else self._experience.lost_gain(problem)
+        aims = [
+            Aim(goal, self._admission(goal), max(goal.min_gain, lost_gain), *sizes[place > 0])
+            for place, goal in enumerate(goals)
+        ]
         with _collector_paused(), self._backend.open(problem) as track:
             screening = Screening(track)
             losses = self._search(problem, track.space, screening, aims, known)
             standings = Contest(problem, track, screening, self._exhaustive).run(aims)
             found = (self._entry(problem, pick, track.space) for pick in standings.picks)
             entries = [self._with_reach(entry, goals) for entry in found]
-        lesson = Lesson(problem, [pick.leaders for pick in standings.picks], losses)
+        leaders = [pick.leaders for pick in standings.picks]
+        lesson = Lesson(problem, leaders, losses, standings.picks[0].lost_gain)
         results = screening.times | standings.times_ms | screening.failures
         return Tuned(entries, lesson, standings.is_disturbed, results)
 
@@ -120,6 +125,6 @@ class Tuner:
             pick.goal.role,
             self._backend.origin,
             timestamp(datetime.now(UTC)),
-            _rounded(time_ms / pick.share),
+            _rounded(time_ms / (1 - pick.gain)),
             round(noise(pick.times_ms), 4),
         )

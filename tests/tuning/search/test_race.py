@@ -231,7 +231,7 @@ class MovingGpu(CountingGpu):
 @pytest.mark.parametrize(
     ("shares", "stored"),
     [((0.96, 0.94, 0.98, 0.96), 0.96), ((0.9, 0.9, 0.9, 1.05), 1), ((0.9, 1.02), 1),
-     ((0.98, 0.995, 0.995, 1), 1), ((0.8, 0.82), 0.81), ((0.8, 0.9, 0.9, 1.01), 1)],
+     ((0.98, 0.995, 0.995, 1), 1), ((0.7, 0.72), 0.71), ((0.7, 0.9, 0.9, 1.01), 1)],
 )  # fmt: skip
 def test_a_lead_must_hold_on_other_buffers_and_the_row_has_its_mean(shares, stored):
     (entry,) = MovingGpu(shares).tuned().entries
@@ -240,11 +240,24 @@ def test_a_lead_must_hold_on_other_buffers_and_the_row_has_its_mean(shares, stor
 
 
 @pytest.mark.parametrize(
-    ("m", "loaded_ms", "winner"), [(4096, 0.107, DEFAULT), (4096, 0.1, FAST), (64, 0.107, FAST)]
+    ("m", "loaded_ms", "winner"), [(4096, 0.098, DEFAULT), (4096, 0.096, FAST), (64, 0.107, FAST)]
 )
-def test_a_lead_must_not_be_lost_under_load_if_the_gemm_draws_much_power(m, loaded_ms, winner):
+def test_a_third_of_a_lead_must_outlast_the_load_if_the_gemm_draws_much_power(m, loaded_ms, winner):
     tuner = Tuner(PowerLimitedGpu(0.09, loaded_ms), False, Experience())
     assert tuner.tune(Problem(m, 512, 256), [Goal()]).entries[0].plan == winner
+
+
+@pytest.mark.parametrize(
+    ("m", "share", "winner"), [(6144, 0.89, DEFAULT), (6144, 0.85, FAST), (12288, 0.89, FAST)]
+)
+def test_after_a_lead_was_lost_a_nearby_large_m_needs_a_larger_one(m, share, winner):
+    experience = Experience()
+    lost = Tuner(PowerLimitedGpu(0.09, 0.1), False, experience).tune(
+        Problem(4096, 64, 64), [Goal()]
+    )
+    experience.learn(lost.lesson)
+    tuner = Tuner(CountingGpu({DEFAULT: 1.0, FAST: share}), False, experience)
+    assert tuner.tune(Problem(m, 64, 64), [Goal()]).entries[0].plan == winner
 
 
 def test_a_wrong_plan_that_outran_all_others_leaves_the_win_to_the_next():
