@@ -106,15 +106,12 @@ def _loaded(function: Function) -> _Loaded:
 class Packed(Untracked):
     """A launch with all its arguments."""
 
-    loaded: _Loaded
+    launch_kernel: Callable[..., int]
     config: bytes
-    argument: bytes
+    handle: c_void_p
     pointer: bytes  # To `argument`.
-
-    def run(self) -> None:
-        launch_kernel, handle, _, _ = self.loaded.parts
-        if status := launch_kernel(self.config, handle, self.pointer, None):
-            raise driver.failure("cuLaunchKernelEx", status, self.loaded.build)
+    argument: bytes
+    build: Build
 
 
 class Tape(int):
@@ -139,7 +136,8 @@ class Launcher(Untracked):
         pointer.value = argument = packer.pack(*packer.pick(self.pieces + late))
         config = _CONFIG.pack(self.blocks, sizes, stream, listed)
         if type(stream) is Tape:
-            stream.launches.append(Packed(self.loaded, config, argument, bytes(pointer)))
+            given = config, handle, bytes(pointer), argument
+            stream.launches.append(Packed(launch_kernel, *given, self.loaded.build))
         elif status := launch_kernel(config, handle, byref(pointer), None):
             raise driver.failure("cuLaunchKernelEx", status, self.loaded.build)
 

@@ -47,7 +47,10 @@ def launch(kind: ArrayKind, ready: Ready, at: Sequence[int]) -> None:
         ready.catch_up(stream)
     launch_plan, scratch_bytes = (bound := ready.bound).launch, bound.scratch_bytes
     if bound.is_repeatable and not stream and scratch_bytes <= repeating.SCRATCH_BYTES:
-        repeating.repeat(kind, ready.gpu, launch_plan, at)
+        kept = repeating.thread.scratch.get(ready.gpu) or repeating.add_scratch(kind, ready.gpu)
+        for each in repeating.packed(launch_plan, kept, *at):
+            if status := each.launch_kernel(each.config, each.handle, each.pointer, None):
+                raise driver.failure("cuLaunchKernelEx", status, each.build)
     elif scratch_bytes:
         # It comes from the caller's allocator, which reuses it in the order of this stream.
         scratch = kind.scratch(scratch_bytes, stream)

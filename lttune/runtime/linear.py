@@ -152,7 +152,7 @@ def _run(kind: ArrayKind, prepared: tuple[Any, ...], at: list[int]) -> Any:
     return results
 
 
-def _look_up(
+def look_up(
     kind: ArrayKind,
     x: Any,
     weight: Weight,
@@ -160,11 +160,7 @@ def _look_up(
     epilogue: Epilogue,
     in_use: CacheInUse,
 ) -> tuple[tuple[Any, ...] | None, list[int]]:
-    """What is prepared for the call, and its addresses.
-
-    Layers of one shape share the first. An eager model's speed is the host's, so this has one
-    lookup.
-    """
+    """What is prepared for the call, and its addresses. Layers of one shape share the first."""
     form, at = getattr(weight, "description", None) or _description(kind, weight)
     if at[_W] != (address := kind.address)(weight.w) or at[_W_SCALE] != address(weight.w_scale):
         form, at = _description(kind, weight)  # Its memory was exchanged behind its back.
@@ -188,7 +184,7 @@ def linear(
 ) -> Any:
     """`lttune.torch.linear.linear` on a GPU."""
     in_use = cache or cache_in_use(None)
-    prepared, at = _look_up(kind, x, weight, prologue, epilogue, in_use)
+    prepared, at = look_up(kind, x, weight, prologue, epilogue, in_use)
     if prepared is None:
         if prologue.residual is not None:
             prologue = prologue._replace(residual=prologue.residual.contiguous())
@@ -217,5 +213,5 @@ def linear_by_key(
         at[place] = address(values[field])
     offsets = at[_W] % 16, (at[_X] | at[_NORM_WEIGHT] | at[_NORM_BIAS] | at[_RESIDUAL]) % 16
     if not (prepared := keyed.prepared.get(offsets)):
-        prepared = keyed.prepared[offsets] = _look_up(kind, x, *parts_of(values), in_use)[0]
+        prepared = keyed.prepared[offsets] = look_up(kind, x, *parts_of(values), in_use)[0]
     return _run(kind, prepared, at) if prepared else linear(kind, x, *parts_of(values), cache)

@@ -5,7 +5,7 @@ model that runs again usually gets the same addresses again, so its launches nee
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -18,27 +18,20 @@ SCRATCH_BYTES = 8 * 2**20
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scratch: dict[driver.Gpu, tuple[int, Any]] = {}  # Its address, and its array.
+        self.scratch: dict[driver.Gpu, int] = {}
+        self.arrays: list[Any] = []  # They own that memory.
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
-def _add_scratch(kind: ArrayKind, gpu: driver.Gpu) -> tuple[int, Any]:
-    array = kind.empty((SCRATCH_BYTES,), (1,), kind.dtype("int8"))
-    return _thread.scratch.setdefault(gpu, (kind.address(array), array))
+def add_scratch(kind: ArrayKind, gpu: driver.Gpu) -> int:
+    thread.arrays.append(array := kind.empty((SCRATCH_BYTES,), (1,), kind.dtype("int8")))
+    return thread.scratch.setdefault(gpu, kind.address(array))
 
 
 @lru_cache(maxsize=4096)
-def _packed(launch: Callable[..., None], scratch: int, *at: int) -> tuple[Packed, ...]:
+def packed(launch: Callable[..., None], scratch: int, *at: int) -> tuple[Packed, ...]:
+    """`launch` must run nothing but Launchers."""
     launch(tape := Tape(), at, scratch)
     return tuple(tape.launches)
-
-
-def repeat(
-    kind: ArrayKind, gpu: driver.Gpu, launch: Callable[..., None], at: Sequence[int]
-) -> None:
-    """`launch` must run nothing but Launchers."""
-    scratch, _ = _thread.scratch.get(gpu) or _add_scratch(kind, gpu)
-    for packed in _packed(launch, scratch, *at):
-        packed.run()

@@ -16,7 +16,7 @@ from lttune.runtime.linear import linear_by_key
 from lttune.torch import plain
 from lttune.torch.operators import autocast, is_traced, needs_gradient, operator
 
-_KIND = kind_of(Tensor)
+KIND = kind_of(Tensor)
 _is_grad_enabled, _is_autocast = torch.is_grad_enabled, torch._C._is_any_autocast_enabled
 
 
@@ -41,7 +41,7 @@ def linear(
         return op(*arguments)
     if x.is_cpu and weight.w.is_cpu:
         return plain.linear(x, weight, prologue, epilogue)
-    return linear_on_gpu(_KIND, x, weight, prologue, epilogue, cache)
+    return linear_on_gpu(KIND, x, weight, prologue, epilogue, cache)
 
 
 def operator_call(x: Any, cache: str, *parts: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -59,12 +59,12 @@ def named_arguments(arguments: tuple[Any, ...]) -> tuple[Any, str, Weight, Prolo
 def _real(x: Tensor, cache: str, *values: Any) -> Any:
     if x.is_cpu and values[0].is_cpu:
         return plain.linear(x, *parts_of(values))
-    return linear_on_gpu(_KIND, x, *parts_of(values), cache)
+    return linear_on_gpu(KIND, x, *parts_of(values), cache)
 
 
 def run_compiled(key: Hashable, x: Tensor, cache: str, *values: Any) -> Any:
     """The operator, for code whose compiler has put all but the addresses into `key`."""
-    return _real(x, cache, *values) if x.is_cpu else linear_by_key(_KIND, key, x, cache, values)
+    return _real(x, cache, *values) if x.is_cpu else linear_by_key(KIND, key, x, cache, values)
 
 
 def _fake(x: Tensor, _cache: str, *values: Any) -> Any:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue
+from lttune.core.layer import NO_PROLOGUE, Epilogue, Prologue
+from lttune.torch.eager import eager_linear
 from lttune.torch.fusion import joining
 from lttune.torch.fusion.table import TABLE, Norm, Siblings
 from lttune.torch.layers.int8 import Int8Linear
@@ -83,8 +84,10 @@ def multiply(
     if (has_norm := prologue is not NO_PROLOGUE) and not join.takes_norm:
         return None
     bias = joining.joined_bias(layers, join.sizes) if compiled else join.bias
-    epilogue = Epilogue(bias, gate) if gate or bias is not None else NO_EPILOGUE
-    y = linear(x, held(join), prologue, epilogue, layers[0].cache)
+    if compiled or gate or has_norm:
+        y = linear(x, held(join), prologue, Epilogue(bias, gate), layers[0].cache)
+    else:
+        y = eager_linear(x, join.held, bias, layers[0].cache)
     y, x = y if has_norm else (y, x)
     if gate:
         return x, y

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lttune.core.layer import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Weight
+from lttune.core.layer import NO_PROLOGUE, Epilogue, Weight
 from lttune.core.resources import FilePath
 from lttune.core.scheme import WIDE_ROTATION, rotation_of
 from lttune.errors import ArgumentError
 from lttune.runtime import caches, choice, explaining
 from lttune.torch import terms
+from lttune.torch.eager import eager_linear
 from lttune.torch.layers.module import Int8Module, parameters_of
 from lttune.torch.linear import linear
 from lttune.torch.weight import Int8Weight, held
 
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _is_compiling = torch.is_grad_enabled, torch.compiler.is_compiling
 
 
 class Dense(Int8Module):
@@ -36,15 +37,18 @@ class Dense(Int8Module):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        given = parameters_of(self)  # As attributes, they would cost a microsecond each.
-        weight = given.get("weight")
+        is_compiling = _is_compiling()
+        # As attributes, they would cost a microsecond each.
+        given = parameters_of(self) if is_compiling else self._parameters
+        weight: Any = given.get("weight")
         is_int8 = getattr(weight, "order", "") == self.ORDER and "bias" in given
         if not is_int8 or (_is_grad_enabled() and self._parameters["weight"].requires_grad):
             # Its weights are lent, computed or trained.
             weight = self.weight.T if self.ORDER == "kn" else self.weight
             return functional.linear(x, weight, self.bias)
-        epilogue = NO_EPILOGUE if (bias := given["bias"]) is None else Epilogue(bias)
-        return linear(x, held(weight), NO_PROLOGUE, epilogue, self.cache)
+        if is_compiling:
+            return linear(x, held(weight), NO_PROLOGUE, Epilogue(given["bias"]), self.cache)
+        return eager_linear(x, weight.held, given["bias"], self.cache)
 
     def explain(self, m: int, dtype: Any = torch.bfloat16) -> choice.Choice:
         """Which plan this layer gets for `m` tokens, and why."""
