@@ -2,7 +2,7 @@
 
 import pytest
 
-import lttune
+from lttune.runtime import caches
 from tests.dry_gpu import DryGpu
 
 torch = pytest.importorskip("torch")
@@ -94,5 +94,5 @@ def test_gradients_autocast_and_tracers_are_noticed(run):
 
 def test_a_reload_forgets_it(run):
     layer = warmed(run, x := torch.ones(4, 64))
-    lttune.reload()
+    caches.replace_rows({})
     assert not run(layer, x)[1]
