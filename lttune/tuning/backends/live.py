@@ -4,13 +4,14 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from lttune.cache.entry import Origin, Settings, Source
 from lttune.core.plan import Fit, LtPlan, Plan
 from lttune.core.problem import Problem
 from lttune.core.space import Space
 from lttune.cuda import compiling, driver
+from lttune.cuda.checking import workbench
 from lttune.cuda.checking.timer import Burst, Recording, Timer
 from lttune.cuda.checking.workbench import Workbench
 from lttune.cuda.lt.algorithms import Types, to_raw
@@ -96,11 +97,15 @@ class LiveBackend:
         self.origin = Origin(Source.MEASURED, self.gpu.name, self._machine.cublaslt, settings)
         with self.gpu.active():
             self.bench = Workbench(self.gpu)
-            self.timer = Timer(self.bench)
+
+    @cached_property
+    def _timer(self) -> Timer:
+        """Made at its first use, so that its kernels compile beside those of the first problem."""
+        return Timer(self.bench)
 
     def prepare(self, problems: Sequence[Problem]) -> None:
         builds = [b for p in problems for b in operation_of(p).search_builds(self.gpu, p)]
-        compiling.start(self.gpu, builds, is_urgent=True)
+        compiling.start(self.gpu, [workbench.BUILD, *builds], is_urgent=True)
 
     @contextmanager
     def open(self, problem: Problem) -> Iterator[LiveTrack]:
@@ -108,13 +113,13 @@ class LiveBackend:
 
         def set_up() -> Rig:
             self.bench.move()
-            self.timer.reset()
+            self._timer.reset()
             return operation.rig(self.bench, problem, settings)
 
         with self.gpu.active():
             try:
                 space = operation.space(self._machine, problem, settings.workspace_limit_bytes)
-                yield LiveTrack(space, set_up, self.timer, cold=not settings.warm)
+                yield LiveTrack(space, set_up, self._timer, cold=not settings.warm)
             except CudaError as error:
                 raise CudaError(f"while tuning {problem}: {error}") from error
 

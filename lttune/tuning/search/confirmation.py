@@ -32,16 +32,18 @@ class Lead(NamedTuple):
     default: Plan
 
 
+class Confirmed(NamedTuple):
+    gains: dict[Lead, float]  # Of the leads that hold: the share of the default's time saved.
+    is_disturbed: bool
+
+
 def _gain(results: Results, lead: Lead) -> float:
     return results.gain(*lead)[0]
 
 
-def confirmed(
-    track: Track, problem: Problem, final: Results, leads: Iterable[Lead]
-) -> dict[Lead, float]:
-    """The leads that hold, each with the share of the default's time that it saves."""
+def confirmed(track: Track, problem: Problem, final: Results, leads: Iterable[Lead]) -> Confirmed:
     gains = {lead: [_gain(final, lead)] for lead in leads}
-    time_ms = min(map(min, final.times.values()))
+    time_ms, is_disturbed = min(map(min, final.times.values())), False
     is_hungry = problem.m >= _POWER_HUNGRY_M and time_ms >= _POWER_HUNGRY_MS
     for load_ms in (0, _LOAD_MS) if is_hungry and not final.is_loaded else [0] * _PLACES:
         unsure = [
@@ -51,10 +53,11 @@ def confirmed(
             break
         track.move()
         results = Races(track, time_ms, load_ms).start(chain(*unsure), _ROUNDS)
+        is_disturbed |= results.is_disturbed
         for lead in unsure:
             least = (1 - _MOST_TAKEN) * max(gains[lead]) if load_ms else -_MOST_LOSS
             gains[lead].append(_gain(results, lead))
             if gains[lead][-1] < least:
                 del gains[lead]
     means = {lead: statistics.fmean(found) for lead, found in gains.items()}
-    return {lead: mean for lead, mean in means.items() if mean > _HELD_GAIN}
+    return Confirmed({x: mean for x, mean in means.items() if mean > _HELD_GAIN}, is_disturbed)

@@ -97,24 +97,6 @@ class Contest:
             for aim, field in zip(aims, contenders, strict=True)
         ]
 
-    def _winners(self, fields: Sequence[Field], final: Results) -> list[tuple[Plan, float]]:
-        """Each field's, with its gain: the final's winner if its lead holds, else the default."""
-        leads = [Lead(final.winner(field), field.default) for field in fields]
-        # A goal that rules out the default has nothing to fall back on.
-        doubted = [
-            lead
-            for lead, field in zip(leads, fields, strict=True)
-            if lead.plan != lead.default and lead.default in field.plans
-        ]
-        held = confirmed(self._track, self._problem, final, doubted)
-
-        def winner(lead: Lead) -> tuple[Plan, float]:
-            if lead not in doubted:
-                return lead.plan, final.gain(*lead)[0]
-            return (lead.plan, held[lead]) if lead in held else (lead.default, 0)
-
-        return list(map(winner, leads))
-
     def run(self, aims: Sequence[Aim]) -> Standings:
         screening = self._screening
         races = Races(self._track, screening.best_ms, aims[0].goal.load_ms, self._thorough)
@@ -125,14 +107,23 @@ class Contest:
         fields = self._finalists(aims, contenders)
         final = races.final(fields)
 
-        met = [place for place, field in enumerate(fields) if field.plans]
-        picks, winners = [], self._winners([fields[place] for place in met], final)
-        for place, (plan, gain) in zip(met, winners, strict=True):
-            aim = aims[place]
+        leads = {at: Lead(final.winner(f), f.default) for at, f in enumerate(fields) if f.plans}
+        # A goal that rules out the default has nothing to fall back on.
+        doubted = [
+            x for at, x in leads.items() if x.plan != x.default and x.default in fields[at].plans
+        ]
+        held = confirmed(self._track, self._problem, final, doubted)
+
+        picks = []
+        for at, lead in leads.items():
+            aim, (won, _) = aims[at], final.gain(*lead)
+            is_lost = lead in doubted and lead not in held.gains
+            plan, gain = (lead.default, 0) if is_lost else (lead.plan, held.gains.get(lead, won))
             screened = islice(screening.ranked(aim.admits), aim.heat_size)
-            leaders = dict.fromkeys([plan, *heat.ranked(entrants[place].plans), *screened])
-            lost_gain, _ = final.gain(final.winner(fields[place]), plan)
-            picks.append(Pick(aim.goal, plan, final.times[plan], gain, lost_gain, list(leaders)))
+            leaders = dict.fromkeys([plan, *heat.ranked(entrants[at].plans), *screened])
+            picks.append(
+                Pick(aim.goal, plan, final.times[plan], gain, won * is_lost, list(leaders))
+            )
         raced = {plan: statistics.median(ms) for plan, ms in (heat.times | final.times).items()}
-        both = {plan: heat.times.get(plan, []) + ms for plan, ms in final.times.items()}
-        return Standings(picks, raced, Results(both).is_disturbed)
+        both = Results({plan: heat.times.get(plan, []) + ms for plan, ms in final.times.items()})
+        return Standings(picks, raced, both.is_disturbed or held.is_disturbed)

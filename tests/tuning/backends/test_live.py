@@ -5,6 +5,7 @@ import pytest
 import lttune
 from lttune.cache.entry import Settings
 from lttune.cuda import compiling
+from lttune.cuda.checking import workbench
 from lttune.ops import operation_of
 from lttune.tuning.backends import live
 from lttune.tuning.backends.replay import ReplayBackend
@@ -21,8 +22,7 @@ def test_a_sweep_starts_to_compile_all_that_it_will_need(monkeypatch, gpu, large
     DryGpu(monkeypatch, gpu)
     compiled = set()
     monkeypatch.setattr(compiling, "start", lambda _, builds, is_urgent: compiled.update(builds))
-    for needs_a_gpu in ("Workbench", "Timer"):
-        monkeypatch.setattr(live, needs_a_gpu, lambda _: None)
+    monkeypatch.setattr(live, "Workbench", lambda _: None)  # It needs a GPU.
     shapes = [s for s in Request(model="llama-3.1-8b").shapes() if s.m <= largest_m]
     problems = schedule.ascending(Options(Settings()).problems(shapes))
 
@@ -31,7 +31,7 @@ def test_a_sweep_starts_to_compile_all_that_it_will_need(monkeypatch, gpu, large
 
     needed = {build for p in problems for build in operation_of(p).search_builds(gpu, p)}
     assert needed
-    assert compiled == needed
+    assert compiled == {*needed, workbench.BUILD}
 
 
 def test_a_sweep_prepares_once_and_only_for_what_is_left_to_tune(monkeypatch):

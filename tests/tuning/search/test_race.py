@@ -165,6 +165,14 @@ def test_a_race_that_another_process_disturbed_is_run_again():
     assert outcome.warnings[0].endswith("It was measured again, and they settled")
 
 
+def test_a_disturbed_confirmation_counts_too():
+    def busy_later(burst):
+        return 3 if burst > 20 and burst % 5 == 0 else 1
+
+    gpu = SimulatedGpu({DEFAULT: 1.0, FAST: 0.9}, busy_later, noise=0, seed=0)
+    assert Tuner(gpu, False, Experience()).tune(Problem(*SHAPE), [Goal()]).is_disturbed
+
+
 def test_the_power_limit_alone_is_no_disturbance():
     assert not race.Results({DEFAULT: [1.0, 1.0, 1.2, 1.5, 1.5, 1.5, 1.4]}).is_disturbed
 
