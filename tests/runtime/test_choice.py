@@ -69,6 +69,7 @@ def chosen(m, form, rows, gpu=H100, **more):
         (2048, CONSTANT, [row(1, CONSTANT, TUNED), row(2048, DEQUANT, WIDE)], WIDE, "tuned at"),
         (2048, CONSTANT, [row(2048, DEQUANT, WIDE, 1.02)], "hopper", "too small to carry over"),
         (2048, CONSTANT, [row(2048, DEQUANT, WIDE, 1.1)], WIDE, "tuned at"),
+        (2048, DEQUANT, [row(2048, CONSTANT, WIDE, 1.2)], "hopper", "other tiles win"),
         (2048, CONSTANT, [row(2048, CONSTANT, WIDE, 1.02)], WIDE, "tuned at"),
         # A tile is passed over where its last wave wastes more than it gained.
         (2048, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], WIDE, "tuned at M=2048"),

@@ -59,12 +59,13 @@ class Int8Gemm(DenseGemm):
     def doubt(self, machine: Machine, call: Call, row: Entry) -> str | None:
         if row.problem.op != self.name and self._prefers_fused(machine, call):
             return f"the cache has only {row.problem.op} rows, which never raced a fused kernel"
-        is_other_variant = isinstance(row.plan, KernelPlan) and row.problem.variant != str(
-            call.variant
-        )
-        is_slight = is_other_variant and row.speedup and row.speedup < _GAIN_THAT_CARRIES_OVER
-        if is_slight and row.plan != self.default(machine, call):
-            return "the row differs in constant_weights, and its gain is too small to carry over"
+        is_other_variant = row.problem.variant != str(call.variant)
+        is_fused = isinstance(row.plan, KernelPlan)
+        if is_other_variant and is_fused and row.plan != self.default(machine, call):
+            if not call.constant_weights:
+                return "the row was tuned with constant_weights, where other tiles win"
+            if row.speedup and row.speedup < _GAIN_THAT_CARRIES_OVER:
+                return "the row lacks constant_weights, and its gain is too small to carry over"
         if isinstance(row.plan, LtPlan) and self._outruns_cublaslt(machine, call):
             return "cuBLASLt is slow on rows that are not aligned"
         if row.role is Role.PADDLE and machine.gpu.arch >= FIRST_ARCH_WITH_CLUSTERS:
