@@ -52,6 +52,11 @@ def gemm_floor_us(m, k, n):
     return floor_us(m * k + k * n + 2 * m * n, 2 * m * k * n)
 
 
+def shipped_cache():
+    """The name of this GPU's, which must be an H100 or an H200."""
+    return f"{driver.current_gpu().name.split()[1].lower()}-llama-3.1-8b"
+
+
 def machine():
     return f"{driver.current_gpu().name}, cuBLASLt {cublaslt.version()}"
 

@@ -164,12 +164,10 @@ def show_ratios(label, ratios):
 
 def caches():
     """Only differing plans are raced: the same plan takes the same time."""
-    rows = list(lttune.load("h100-llama-3.1-8b"))
+    rows = list(lttune.load(harness.shipped_cache()))
     fused = [row for row in rows if row.problem.op == "gemm_dequant"]
     strays = [
-        row._replace(problem=row.problem._replace(variant="constant_weights"))
-        for row in fused
-        if row.m == 4096
+        row._replace(problem=row.problem._replace(variant="")) for row in fused if row.m == 4096
     ]
     kinds = {
         "gemm rows": Cache(row for row in rows if row.problem.op == "gemm"),

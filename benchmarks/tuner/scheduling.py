@@ -45,7 +45,7 @@ def dealt_s(seconds, workers):
 
 
 def main():
-    seconds = recorded_seconds(cache_path(sys.argv[1] if sys.argv[1:] else "h100-llama-3.1-8b"))
+    seconds = recorded_seconds(cache_path(sys.argv[1] if sys.argv[1:] else "h200-llama-3.1-8b"))
     total = sum(seconds.values())
     print(f"{len({problem.shape for problem in seconds})} shapes, {total:.1f} s on one GPU")
     for workers in (2, 4, 8, 16):

@@ -1,9 +1,9 @@
 """A sweep's picks against those of --exhaustive and against the defaults, timed afresh.
 
-python -m benchmarks.tuner.search_quality CACHE [EXHAUSTIVE]
+python -m benchmarks.tuner.search_quality [CACHE [EXHAUSTIVE]]
 
-CACHE comes from `lttune tune --model llama-3.1-8b` on this GPU. The picks of --exhaustive take
-three minutes to find, and are kept in the file EXHAUSTIVE if one is named.
+CACHE comes from `lttune tune --model llama-3.1-8b` on this GPU, and is by default the shipped one.
+The picks of --exhaustive take three minutes to find, and are kept in the file EXHAUSTIVE if named.
 """
 
 import statistics
@@ -42,12 +42,13 @@ def shares(o, op, call, caches, rounds=ROUNDS):
     }
 
 
-def main(swept, kept=None):
+def main(swept=None, kept=None):
     print(harness.machine())
     shapes, started = harness.model_shapes(ms=MS), time.perf_counter()
     exhaustive = lttune.tune(shapes, path=kept, exhaustive=True, constant_weights=True)
     print(f"--exhaustive took {time.perf_counter() - started:.0f} s", flush=True)
-    caches = {"sweep": lttune.load(swept), "exhaustive": exhaustive, "default": None}
+    swept = lttune.load(swept or harness.shipped_cache())
+    caches = {"sweep": swept, "exhaustive": exhaustive, "default": None}
     results = {}
     for shape in shapes:
         o = harness.Operands(*shape)

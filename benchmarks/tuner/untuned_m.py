@@ -1,4 +1,4 @@
-"""gemm_dequant with the shipped H100 cache, at large M far from the tuned ones.
+"""A layer with this GPU's shipped cache, at large M far from the tuned ones.
 
 python -m benchmarks.tuner.untuned_m
 
@@ -9,25 +9,25 @@ from functools import partial
 
 import lttune
 from benchmarks import harness
+from benchmarks.tuner.defaults import layer
 from lttune.cache.lookup import Cache
 
-CACHE = "h100-llama-3.1-8b"
 MS = (520, 800, 1100, 1300, 1700, 2100, 2500, 3200)
 
 
 def main():
     print(harness.machine())
-    cache = lttune.load(CACHE)
+    cache = lttune.load(harness.shipped_cache())
     # A row is only passed over if it says what it gained.
     unconditional = Cache(entry._replace(default_time_ms=None) for entry in cache)
     results = {}
     for shape in harness.model_shapes(ms=MS):
         o = harness.Operands(*shape)
-        untuned = partial(lttune.gemm_dequant, o.x, w_scale=o.w_scale, x_scale=o.x_scale, out=o.y)
+        untuned = partial(layer, harness.random_floats(o.m, o.k), o.w_scale)
         sides = {
-            "lttune": partial(untuned, cache=cache),
-            "row_always": partial(untuned, cache=unconditional),
-            "untuned": untuned,
+            "lttune": partial(untuned, cache),
+            "row_always": partial(untuned, unconditional),
+            "untuned": partial(untuned, None),
         }
         results[shape] = harness.race(sides, o.weights)
         harness.print_row(shape, results[shape], with_header=len(results) == 1)

@@ -59,10 +59,12 @@ def test_format_1_holds_the_other_operations():
     assert entries[4].default_time_ms is None
 
 
-def test_the_shipped_cache_is_measured_and_covers_its_model():
-    cache = lttune.load(data_folder("caches") / "h100-llama-3.1-8b.csv")
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_a_shipped_cache_is_measured_and_covers_its_models_layers(card):
+    cache = lttune.load(data_folder("caches") / f"{card}-llama-3.1-8b.csv")
+    assert {e.origin.gpu.split()[1] for e in cache} == {card.upper()}
     assert {e.origin.source for e in cache} == {Source.MEASURED}
-    assert len({e.problem.shape for e in cache}) == 4 * 37
+    assert sum(e.problem.variant == "constant_weights" for e in cache) == 6 * 37
 
 
 @pytest.mark.parametrize(

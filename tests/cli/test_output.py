@@ -45,11 +45,11 @@ def on_terminal(run, monkeypatch):
 
 
 def test_show_is_one_screen_with_every_layer_and_the_next_command(on_terminal):
-    lines = on_terminal("show h100-llama-3.1-8b")
+    lines = on_terminal("show h200-llama-3.1-8b")
     assert len(lines) < 24
-    assert sum(line.endswith("%") for line in lines) == 2 * 4
-    assert "LTTUNE_CACHE=h100-llama-3.1-8b python" in lines[-2]
-    assert lines[-1].endswith("lttune show h100-llama-3.1-8b --rows")
+    assert sum(line.endswith("%") for line in lines) == 4 + 6
+    assert "LTTUNE_CACHE=h200-llama-3.1-8b python" in lines[-2]
+    assert lines[-1].endswith("lttune show h200-llama-3.1-8b --rows")
 
 
 def test_a_filter_does_not_hide_the_time_of_cublaslt(on_terminal):

@@ -86,8 +86,11 @@ def test_load_takes_a_shipped_name_unless_a_file_has_it(run, name):
 
 
 def test_a_shipped_cache_gives_its_shapes(run):
-    shipped, model = run(f"shapes --shapes {SHIPPED}"), run("shapes --model llama-3.1-8b")
-    assert sorted(shipped.stdout.splitlines()) == sorted(model.stdout.splitlines())
+    def shapes(flags):
+        return set(run(f"shapes {flags}").stdout.splitlines())
+
+    joined, apart = shapes("--model llama-3.1-8b"), shapes("--model llama-3.1-8b --separate")
+    assert shapes(f"--shapes {SHIPPED}") == joined | apart
 
 
 def test_a_broken_link_is_not_replaced_by_the_shipped_cache_of_its_name(run):

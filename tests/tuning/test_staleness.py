@@ -33,7 +33,8 @@ def test_each_operation_knows_its_plans(kind, plan, is_gone):
 
 
 def test_the_shipped_cache_has_no_such_row():
-    assert not list(filter(plan_is_gone, lttune.load("h100-llama-3.1-8b")))
+    for card in "h100", "h200":
+        assert not list(filter(plan_is_gone, lttune.load(f"{card}-llama-3.1-8b")))
 
 
 @pytest.mark.parametrize(
