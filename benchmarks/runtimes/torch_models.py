@@ -3,7 +3,8 @@
 python -m benchmarks.runtimes.torch_models [compiled] [torchao] [eager]
 
 It needs diffusers, sentence-transformers and torchao. Times are by the wall clock, and ours are
-with the default plans. torchao turns on a search of Inductor's, which takes several minutes.
+with the default plans. torchao turns on a search of Inductor's, which takes over ten minutes.
+Each model is compiled whole: block by block, torchao waits for the host.
 """
 
 import argparse
@@ -106,13 +107,13 @@ TORCHAO = {
 OURS = {"lttune": lttune.torch.convert, "lttune glue": partial(lttune.torch.convert, glue=True)}
 RECIPES = {"bf16": lambda _: None} | OURS | TORCHAO
 PLAIN, JOINED = ("bf16", "lttune"), ("bf16", *OURS)
-# Each case's model, its sides, and the model's method that compiles it.
+# Each case's model and its sides.
 COMPILED = {
-    "Flux": (flux, PLAIN, "compile"),
-    "BERT-large, 64 x 256": (partial(bert, 64, 256), PLAIN, "compile"),
-    "ViT-L, batch 64": (partial(vit, 64), PLAIN, "compile"),
+    "Flux": (flux, PLAIN),
+    "BERT-large, 64 x 256": (partial(bert, 64, 256), PLAIN),
+    "ViT-L, batch 64": (partial(vit, 64), PLAIN),
 }
-BY_BLOCK = {"Flux, block by block": (flux, (*PLAIN, *TORCHAO), "compile_repeated_blocks")}
+AGAINST_TORCHAO = {"Flux": (flux, (*PLAIN, *TORCHAO))}
 EAGER = {
     "Flux": (flux, PLAIN),
     "BERT-large, 64 x 256": (partial(bert, 64, 256), JOINED),
@@ -127,7 +128,7 @@ EAGER = {
 
 
 class Side:
-    def __init__(self, make, recipe, compiler=None):
+    def __init__(self, make, recipe, is_compiled=False):
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
         torch.set_default_dtype(torch.bfloat16)
@@ -135,8 +136,8 @@ class Side:
             model, self._run = make()
         torch.set_default_dtype(torch.float32)
         RECIPES[recipe](model.to(torch.bfloat16).eval())
-        if compiler:
-            getattr(model, compiler)()
+        if is_compiled:
+            model.compile()
         with waiting():
             self._sample = self._run().flatten()[: 2**16].float().cpu().numpy()
         torch.cuda.empty_cache()
@@ -167,14 +168,14 @@ def race(label, sides):
 def compiled(cases):
     """Each side has a process of its own, so that they compile at once."""
     started = {
-        (case, name): remote.start(Side, make, name, compiler)
-        for case, (make, names, compiler) in cases.items()
+        (case, name): remote.start(Side, make, name, True)
+        for case, (make, names) in cases.items()
         for name in names
     }
     with remote.ending(started):
         for ask in started.values():
             ask("sample")
-        for case, (_, names, _) in cases.items():
+        for case, (_, names) in cases.items():
             race(f"{case}, compiled", {name: started[case, name] for name in names})
 
 
@@ -189,7 +190,7 @@ def eager():
 
 PARTS = {
     "compiled": partial(compiled, COMPILED),
-    "torchao": partial(compiled, BY_BLOCK),
+    "torchao": partial(compiled, AGAINST_TORCHAO),
     "eager": eager,
 }
 
