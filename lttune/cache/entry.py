@@ -92,7 +92,7 @@ class Entry(NamedTuple):
 
     @property
     def speedup(self) -> float | None:
-        """The default plan's time over this plan's, from the same race."""
+        """The default plan's time over this plan's, from races that both ran."""
         if not self.default_time_ms or not self.time_ms:
             return None
         return self.default_time_ms / self.time_ms
