@@ -16,8 +16,8 @@ from lttune.tuning.backends.backend import Track
 from lttune.tuning.search.race import Races, Results
 
 _PLACES, _ROUNDS = 3, 3
-# From this M and this time on, a GEMM meets the power limit, and its buffers are too large for their
-# place to matter. Its second race lasts until the clock has come down to that limit.
+# From this M and this time on, a GEMM meets the power limit, and its buffers are too large for
+# their place to matter. Its second race lasts until the clock has come down to that limit.
 _POWER_HUNGRY_M, _POWER_HUNGRY_MS, _LOAD_MS = 257, 0.025, 55
 # A lead must be this large on average, and may nowhere turn into more than this loss.
 _HELD_GAIN, _MOST_LOSS = 0.01, 0.005
