@@ -87,10 +87,10 @@ def test_load_takes_a_shipped_name_unless_a_file_has_it(run, name):
 
 def test_a_shipped_cache_gives_its_shapes(run):
     def shapes(flags):
-        return set(run(f"shapes {flags}").stdout.splitlines())
+        return run(f"shapes {flags}").stdout.splitlines()
 
     joined, apart = shapes("--model llama-3.1-8b"), shapes("--model llama-3.1-8b --separate")
-    assert shapes(f"--shapes {SHIPPED}") == joined | apart
+    assert sorted(shapes(f"--shapes {SHIPPED}")) == sorted({*joined, *apart})
 
 
 def test_a_broken_link_is_not_replaced_by_the_shipped_cache_of_its_name(run):

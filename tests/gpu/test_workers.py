@@ -75,11 +75,7 @@ def test_a_shape_too_large_for_the_gpu_is_skipped_with_its_bytes():
     assert {entry.m for entry in cache} == {64}
 
 
-@pytest.mark.parametrize("shape", [(1024, 4096, 4096), (8192, 4096, 14336)])
-def test_another_process_on_the_gpu_is_noticed_or_changes_no_time(shape):
-    """A round of short launches fits in one of our turns on the GPU, and is then undisturbed."""
-    idle = lttune.tune([shape], op="gemm").lookup(*shape)
-    sizes = (f"--{name}={size}" for name, size in zip("mkn", shape, strict=True))
+def test_another_process_on_the_gpu_is_noticed():
     script = """
 import cupy
 data = cupy.zeros(2**28, "float32")
@@ -90,9 +86,7 @@ while True:
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
-            said = run("tune", *sizes, "--op=gemm", "-o", "shared.csv").stderr
+            said = run("tune", "--m=1024", "--k=4096", "--n=4096", "--op=gemm").stderr
         finally:
             other.kill()
-    shared = lttune.load("shared.csv").lookup(*shape)
-    is_same = shared.default_time_ms == pytest.approx(idle.default_time_ms, rel=0.15)
-    assert is_same or "erratic" in said
+    assert "erratic" in said
