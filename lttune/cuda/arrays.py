@@ -42,9 +42,7 @@ class ArrayKind:
 
         They can differ: a new thread has no context, and PyTorch puts off some changes of device.
         """
-        return self.device() == device and driver.current_context() == driver.primary_context(
-            device
-        )
+        return self.device() == device and driver.is_current(device)
 
     @contextmanager
     def made_current(self, gpu: driver.Gpu) -> Iterator[None]:

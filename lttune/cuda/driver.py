@@ -65,7 +65,7 @@ class Gpu:
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Like `active`, and loading kernels or libraries does not break a graph being captured."""
-        with nullcontext() if current_context() == primary_context(self.index) else self.active():
+        with nullcontext() if is_current(self.index) else self.active():
             exchange, relaxed = _capture_mode_switch()
             mode = ctypes.byref(ctypes.c_int(relaxed))
             exchange(mode)
@@ -147,6 +147,10 @@ def primary_context(index: int) -> int:
 def current_context() -> int:
     """0 if this thread has none. Every launch asks, so this goes straight to the bindings."""
     return int(bindings("driver").cuCtxGetCurrent()[1] or 0)
+
+
+def is_current(index: int) -> bool:
+    return current_context() == primary_context(index)
 
 
 def is_capturing(stream: int) -> bool:

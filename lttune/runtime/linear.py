@@ -8,6 +8,7 @@ from typing import Any
 from lttune.core.call import FULL_ALIGNMENT, Call, Operands
 from lttune.core.layer import (
     FIELDS,
+    NO_EPILOGUE,
     NO_PROLOGUE,
     Epilogue,
     KeptWeight,
@@ -29,15 +30,15 @@ from lttune.runtime.ready import Ready
 
 _ALIGNED: Operands[int] = Operands._make([FULL_ALIGNMENT] * len(Operands._fields))
 _PLACES = {name: place for place, name in enumerate(Operands._fields)}
-_X, _W, _OUT, _W_SCALE, _BIAS = (_PLACES[name] for name in ("x", "w", "out", "w_scale", "bias"))
+_X, _W, _OUT, _W_SCALE = (_PLACES[name] for name in ("x", "w", "out", "w_scale"))
 _NORM_WEIGHT, _NORM_BIAS, _NORMED = (_PLACES[n] for n in ("norm_weight", "norm_bias", "normed"))
 _RESIDUAL, _SUMS, _QUANTIZED = (_PLACES[name] for name in ("residual", "sums", "quantized"))
 # The quantising kernel reads these a piece at a time, so their alignment counts.
 _FLOATS = "x", "norm_weight", "norm_bias", "residual"
 # For each part, where its arrays are in it and among the operands.
-_IN_WEIGHT, _IN_PROLOGUE, _IN_FIELDS = (
+_IN_WEIGHT, _IN_PROLOGUE, _IN_EPILOGUE, _IN_FIELDS = (
     [(field, _PLACES[name]) for field, name in enumerate(names) if name in _PLACES]
-    for names in (Weight._fields, Prologue._fields, FIELDS)
+    for names in (Weight._fields, Prologue._fields, Epilogue._fields, FIELDS)
 )
 
 
@@ -89,7 +90,7 @@ def _most_rows(x: Layout) -> Layout | None:
 def _layer_calls(
     form: _Form, x: Layout, offset: int, prologue: Prologue, epilogue: Any
 ) -> tuple[QuantizeCall, Call]:
-    parts = Weight(*form.weight), prologue, Epilogue(*epilogue)
+    parts = Weight(*form.weight), prologue, Epilogue(*epilogue or ())
     fields = {name: value for part in parts for name, value in part._asdict().items()}
     layouts = {name: fields[name] for name in fields.keys() & _PLACES.keys()}
     operands = Operands(x=x, out=None, **layouts)
@@ -111,7 +112,7 @@ def _check_sizes(sizes: tuple[int, ...], prologue: Prologue) -> None:
 
 @kept_until_reload
 def _prepare_linear(
-    in_use: CacheInUse, form: _Form, x: Layout, offset: int, described: Any, *epilogue: Any
+    in_use: CacheInUse, form: _Form, x: Layout, offset: int, described: Any, epilogue: Any
 ) -> tuple[Any, ...] | None:
     """None if the rows of x or of the residual must be copied first."""
     (sizes, _, dtype, device), prologue = x, Prologue(*described or ())
@@ -166,12 +167,10 @@ def look_up(
         form, at = _description(kind, weight)  # Its memory was exchanged behind its back.
     at = at.copy()
     first = None if prologue is NO_PROLOGUE else _described(kind, prologue, _IN_PROLOGUE, at)
-    bias, gate, activation = epilogue  # Most layers have a bias, and `_described` is slower.
-    if bias is not None:
-        bias, at[_BIAS] = kind.layout(bias), address(bias)
+    last = None if epilogue is NO_EPILOGUE else _described(kind, epilogue, _IN_EPILOGUE, at)
     at[_X] = address(x)
     offset = (at[_X] | at[_NORM_WEIGHT] | at[_NORM_BIAS] | at[_RESIDUAL]) % 16
-    return _prepare_linear(in_use, form, kind.layout(x), offset, first, bias, gate, activation), at
+    return _prepare_linear(in_use, form, kind.layout(x), offset, first, last), at
 
 
 def linear(
