@@ -15,7 +15,7 @@ from lttune.errors import CacheWarning, MismatchError
 
 # Far from its M, a row says nothing: a plan for 64 tokens can be many times too slow at 4096, and
 # the other way round. Up to a few tokens, all M are alike.
-MAX_M_FACTOR, _FEW_TOKENS = 2, 8
+MAX_M_FACTOR, FEW_TOKENS = 2, 8
 
 _warned: WeakKeyDictionary[Cache, set[str]] = WeakKeyDictionary()
 
@@ -32,7 +32,7 @@ def nearest_machine(layer: Sequence[Entry], here: Origin) -> list[Entry]:
 
 
 def reaches_down_to(row: Entry, m: int) -> bool:
-    return row.m <= max(MAX_M_FACTOR * m, _FEW_TOKENS)
+    return row.m <= max(MAX_M_FACTOR * m, FEW_TOKENS)
 
 
 @lru_cache(maxsize=1024)

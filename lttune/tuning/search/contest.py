@@ -23,7 +23,6 @@ _ENTRY_FACTOR = 1.12
 class Aim(NamedTuple):
     goal: Goal
     admits: Callable[[Plan], bool]  # Whether a plan meets all its terms.
-    min_gain: float  # At least the goal's own.
     heat_size: int
     final_size: int
 
@@ -63,7 +62,7 @@ class Contest:
 
     def _entrants(self, aim: Aim) -> Field:
         plans = list(islice(self._screening.ranked(aim.admits), aim.heat_size))
-        field = Field(plans, self._baseline(aim.goal), aim.min_gain)
+        field = Field(plans, self._baseline(aim.goal), aim.goal.min_gain)
         # Times on a rested card say too little about a race under load.
         if self._thorough or aim.goal.load_ms or not plans:
             return field

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from lttune.cache.selection import FEW_TOKENS
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem
 from lttune.core.space import Feature
@@ -16,8 +17,6 @@ _TEACHERS = 3
 _NEAR = 1.1
 # A loss on a distant problem counts for this share of itself.
 _DISTANT_SHARE = 0.5
-# Up to this M, tensor cores do the same work.
-_FEW_ROWS = 8
 # From this M on a GEMM runs in many waves, so the load takes as much from a lead at any M near it.
 _MANY_ROWS, _LOST_MARGIN = 2048, 1.25
 
@@ -77,10 +76,9 @@ class Experience:
         A search goes on from where its neighbour's ended. So a fine grid of M can share out the
         budget that one with a row for each doubling would get.
         """
-        ms = [lesson.problem.m for lesson in self._same_layer(problem)]
-        return min(
-            [1.0, *(abs(math.log2(max(problem.m, _FEW_ROWS) / max(m, _FEW_ROWS))) for m in ms)]
-        )
+        own = max(problem.m, FEW_TOKENS)
+        ms = [max(lesson.problem.m, FEW_TOKENS) for lesson in self._same_layer(problem)]
+        return min([1.0, *(abs(math.log2(own / m)) for m in ms)])
 
     def seeds(self, problem: Problem) -> list[Plan]:
         """Many leaders of the nearest problems, then the winners of ever more distant ones."""

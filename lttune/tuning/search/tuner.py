@@ -4,6 +4,7 @@ import gc
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
@@ -100,10 +101,8 @@ class Tuner:
         """`known` are plans to try besides those that experience suggests."""
         sizes = _EXHAUSTIVE_SIZES if self._exhaustive else _SIZES
         lost_gain = 0 if self._exhaustive else self._experience.lost_gain(problem)
-        aims = [
-            Aim(goal, self._admission(goal), max(goal.min_gain, lost_gain), *sizes[place > 0])
-            for place, goal in enumerate(goals)
-        ]
+        goals = [replace(goal, min_gain=max(goal.min_gain, lost_gain)) for goal in goals]
+        aims = [Aim(goal, self._admission(goal), *sizes[at > 0]) for at, goal in enumerate(goals)]
         with _collector_paused(), self._backend.open(problem) as track:
             screening = Screening(track)
             losses = self._search(problem, track.space, screening, aims, known)
