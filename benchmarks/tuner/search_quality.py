@@ -6,13 +6,12 @@ CACHE comes from `lttune tune --model llama-3.1-8b` on this GPU, and is by defau
 The picks of --exhaustive take three minutes to find, and are kept in the file EXHAUSTIVE if named.
 """
 
-import statistics
 import sys
 import time
 from functools import partial
 
 import lttune
-from benchmarks import harness
+from benchmarks import harness, remote
 from benchmarks.tuner.defaults import layer
 
 # The worst shape is judged to 2%, so each needs less noise than a geomean does.
@@ -29,25 +28,22 @@ def calls_of(o):
     }
 
 
-def shares(o, op, call, caches, rounds=ROUNDS):
+def shares(o, op, call, caches):
     """Each cache's time over that of none. Caches that run the same plan share one side."""
     explain = partial(lttune.explain, o.m, o.k, o.n, op=op, constant_weights=op != "gemm")
     plans = {name: explain(cache=cache).plan for name, cache in caches.items()}
     sides = {plans[name]: partial(call, cache) for name, cache in caches.items()}
     default = plans["default"]
-    times = harness.race_rounds(sides, o.weights, rounds) if len(sides) > 1 else {default: [1]}
-    return {
-        name: statistics.median(a / b for a, b in zip(times[plan], times[default], strict=True))
-        for name, plan in plans.items()
-    }
+    times = harness.race_rounds(sides, o.weights, ROUNDS) if len(sides) > 1 else {default: [1]}
+    return {name: remote.speedup(times, plan, default) for name, plan in plans.items()}
 
 
 def main(swept=None, kept=None):
     print(harness.machine())
+    swept = lttune.load(swept or harness.shipped_cache())
     shapes, started = harness.model_shapes(ms=MS), time.perf_counter()
     exhaustive = lttune.tune(shapes, path=kept, exhaustive=True, constant_weights=True)
     print(f"--exhaustive took {time.perf_counter() - started:.0f} s", flush=True)
-    swept = lttune.load(swept or harness.shipped_cache())
     caches = {"sweep": swept, "exhaustive": exhaustive, "default": None}
     results = {}
     for shape in shapes:
