@@ -30,8 +30,28 @@ struct Reading {
   uint64_t* nanoseconds;
 };
 
-extern "C" __global__ void read_clock(const Reading args) {
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(*args.nanoseconds));
+__device__ inline uint64_t now_ns() {
+  uint64_t nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+}
+
+extern "C" __global__ void read_clock(const Reading args) { *args.nanoseconds = now_ns(); }
+
+struct Watch {
+  uint64_t* longest_gap_ns;
+  uint64_t duration_ns;
+};
+
+// The clock goes on while another process has its turn on the GPU, and this loop does not.
+extern "C" __global__ void watch_clock(const Watch args) {
+  uint64_t last = now_ns(), longest = 0;
+  for (const uint64_t end = last + args.duration_ns; last < end;) {
+    const uint64_t now = now_ns();
+    longest = max(longest, now - last);
+    last = now;
+  }
+  *args.longest_gap_ns = longest;
 }
 
 struct Span {

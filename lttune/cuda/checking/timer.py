@@ -14,6 +14,9 @@ _MAX_READINGS = 2**16
 _CALIBRATION_READINGS = 33
 # L2 is not strictly least-recently-used, so it takes more than its size to empty it.
 _FLUSH_L2_MULTIPLE = 2
+# Processes that share a GPU take turns of about 2 ms, and most bursts fit into one. A watch does
+# not. Nothing but another's turn stops it for this long.
+_WATCH_NS, _TURN_NS = 3_000_000, 300_000
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class Timer:
         self._readings = bench.buffer("clock readings", 8 * _MAX_READINGS)
         clock = Function(bench.gpu, BUILD, 1, name="read_clock")
         self._read_clock = clock.launcher(1, ("nanoseconds",), {})
+        self._longest_gap = bench.buffer("the longest gap", 8)
+        watch = {"longest_gap_ns": self._longest_gap, "duration_ns": _WATCH_NS}
+        self._watch = Function(bench.gpu, BUILD, 1, name="watch_clock").launcher(1, (), watch)
         flush_bytes = _FLUSH_L2_MULTIPLE * bench.gpu.l2_bytes
         self._flush = {"data": bench.buffer("L2 flush", flush_bytes), "count": flush_bytes // 16}
         self._used_readings = self._turn = 0
@@ -45,6 +51,14 @@ class Timer:
         self._gap_ms = 0.0
         empty = self.record([Burst(lambda _: None, 1, 0)] * _CALIBRATION_READINGS, flush=False)
         self._gap_ms = statistics.median(self.run([empty, empty])[0])
+
+    def watch(self) -> None:
+        """Start to look for another process on the GPU. The host does not wait for that."""
+        self._watch(self._bench.stream.ptr, ())
+
+    def saw_another_process(self) -> bool:
+        """During the last watch."""
+        return int.from_bytes(self._bench.download(self._longest_gap, 8), "little") > _TURN_NS
 
     def reset(self) -> None:
         """Forget all recordings."""

@@ -51,6 +51,9 @@ class Track(Protocol):
 
     def is_right(self, plan: Plan) -> bool: ...
 
+    def is_shared(self) -> bool:
+        """Whether another process was using the GPU when the problem was opened."""
+
     def move(self) -> None:
         """Set the problem up again, on other buffers and as a model runs it. Only races follow."""
 

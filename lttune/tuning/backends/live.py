@@ -82,6 +82,9 @@ class LiveTrack:
     def is_right(self, plan: Plan) -> bool:
         return self.rig.is_right(plan)
 
+    def is_shared(self) -> bool:
+        return self._timer.saw_another_process()
+
     def move(self) -> None:
         self._recordings.clear()
         self.rig = self._set_up()
@@ -118,6 +121,7 @@ class LiveBackend:
 
         with self.gpu.active():
             try:
+                self._timer.watch()  # The GPU has nothing else to do while the plans are listed.
                 space = operation.space(self._machine, problem, settings.workspace_limit_bytes)
                 yield LiveTrack(space, set_up, self._timer, cold=not settings.warm)
             except CudaError as error:

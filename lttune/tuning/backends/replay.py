@@ -179,6 +179,9 @@ class _ReplayTrack:
     def is_right(self, plan: Plan) -> bool:
         return not self._records[plan].failure
 
+    def is_shared(self) -> bool:
+        return False
+
     def move(self) -> None:
         """A plan's recorded times come in order, so the next ones are those of the next place."""
 

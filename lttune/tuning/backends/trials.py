@@ -103,6 +103,9 @@ class _RecordedTrack:
             self._note(plan, Stage.RACE, Failure(WRONG_OUTPUT))
         return right
 
+    def is_shared(self) -> bool:
+        return self._track.is_shared()
+
     def move(self) -> None:
         self._track.move()
 

@@ -109,10 +109,11 @@ class Tuner:
             standings = Contest(problem, track, screening, self._exhaustive).run(aims)
             found = (self._entry(problem, pick, track.space) for pick in standings.picks)
             entries = [self._with_reach(entry, goals) for entry in found]
+            is_disturbed = standings.is_disturbed or track.is_shared()
         leaders = [pick.leaders for pick in standings.picks]
         lesson = Lesson(problem, leaders, losses, standings.picks[0].lost_gain)
         results = screening.times | standings.times_ms | screening.failures
-        return Tuned(entries, lesson, standings.is_disturbed, results)
+        return Tuned(entries, lesson, is_disturbed, results)
 
     def _entry(self, problem: Problem, pick: Pick, space: Space) -> Entry:
         time_ms = statistics.median(pick.times_ms)

@@ -55,6 +55,9 @@ class _GuardedTrack:
         self._starting([plan], Launches(2))  # The reference runs too.
         return self._track.is_right(plan)
 
+    def is_shared(self) -> bool:
+        return self._track.is_shared()
+
     def move(self) -> None:
         self._track.move()
 

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
@@ -61,6 +62,9 @@ class SimulatedGpu:
 
     def is_right(self, plan):
         return True
+
+    def is_shared(self):
+        return False
 
     def move(self):
         pass
@@ -171,6 +175,14 @@ def test_a_disturbed_confirmation_counts_too():
 
     gpu = SimulatedGpu({DEFAULT: 1.0, FAST: 0.9}, busy_later, noise=0, seed=0)
     assert Tuner(gpu, False, Experience()).tune(Problem(*SHAPE), [Goal()]).is_disturbed
+
+
+def test_another_process_is_noticed_even_if_every_burst_fits_between_its_turns():
+    gpu = SimulatedGpu({DEFAULT: 1.0, FAST: 0.9}, CLOCKS["steady"], noise=0, seed=0)
+    tune = partial(Tuner(gpu, False, Experience()).tune, Problem(*SHAPE), [Goal()])
+    assert not tune().is_disturbed
+    gpu.is_shared = lambda: True
+    assert tune().is_disturbed
 
 
 def test_the_power_limit_alone_is_no_disturbance():
