@@ -94,8 +94,7 @@ class Sweep:
         for entry in earlier:
             if entry.problem not in pending and not self._is_gone(entry):
                 known[entry.problem.shape].append(entry.plan)
-        ahead = schedule.previews(pending)
-        return {p: Job(p, goals[p], known[p.shape], ahead.get(p, ())) for p in pending}
+        return {p: Job(p, goals[p], known[p.shape]) for p in pending}
 
     def _is_done(self, origin: Origin, problem: Problem, goals: Sequence[Goal]) -> bool:
         def row(role: Role) -> Entry | None:

@@ -12,7 +12,7 @@ from lttune.cache.entry import Origin
 from lttune.core.problem import Problem
 from lttune.errors import CacheWarning, Error, WorkerError
 from lttune.tuning.search.experience import REMEMBERED, Lesson
-from lttune.tuning.workers.schedule import Schedule
+from lttune.tuning.workers.schedule import Schedule, previews
 from lttune.tuning.workers.worker import InlineWorker, Job, Outcome, Worker
 
 _Result = TypeVar("_Result")
@@ -89,12 +89,14 @@ class Fleet:
             for origin, team in self.teams.items()
         }
         idle = [member for team in self.teams.values() for member in team]
+        ahead = {member: previews(jobs[member.origin]) for member in idle}
         busy: dict[Future[Outcome], tuple[_Member, Problem]] = {}
 
         def hand_out() -> None:
             for member in [] if self.is_out_of_time else list(idle):
                 if problem := schedules[member.origin].take(member.place):
-                    job = replace(jobs[member.origin][problem], lessons=list(member.news))
+                    job = jobs[member.origin][problem]
+                    job = replace(job, upcoming=ahead.pop(member, ()), lessons=list(member.news))
                     member.news.clear()
                     idle.remove(member)
                     busy[self._submit(member.worker, member.worker.tune, job)] = member, problem

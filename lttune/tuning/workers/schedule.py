@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
+from lttune.core.dtypes import FP8
 from lttune.core.problem import Problem, Shape
 
 # A GEMM of this many operations takes as long to tune again as a tiny one.
@@ -13,6 +14,9 @@ _RUNG_FACTOR = 2
 # A shape between two rungs gains less than a rung, as a nearby row already serves it. Being above
 # _RUNG_FACTOR, this also puts it after the rung above it.
 _BETWEEN_RUNGS = 4
+# A larger M would leave the clock low. So many problems take about as long as the compiler, and
+# their lessons are still remembered when the rest of their shapes have their turn.
+_OPENING_M, _OPENING_PROBLEMS = 256, 64
 
 Unit = list[Problem]  # A shape's problems. Each starts from the last one's winners.
 
@@ -30,16 +34,21 @@ def ascending(problems: Iterable[Problem]) -> list[Problem]:
     return sorted(set(problems))
 
 
-def previews(problems: Iterable[Problem]) -> dict[Problem, list[Problem]]:
-    """For the first problem of each form, one problem of that form for each doubling of M.
+def previews(problems: Iterable[Problem]) -> list[Problem]:
+    """The first problem of each form for each doubling of M.
 
-    Each doubling brings a few more tiles. They compile while the smaller M are timed.
+    Each doubling brings a few more tiles. They compile while earlier problems are timed.
     """
-    forms: dict[Problem, dict[int, Problem]] = defaultdict(dict)
+    firsts: dict[Problem, Problem] = {}
     for problem in problems:
-        forms[problem._replace(m=1, k=1, n=1)].setdefault(problem.m.bit_length(), problem)
-    samples = (list(doublings.values()) for doublings in forms.values())
-    return {sample[0]: sample for sample in samples}
+        firsts.setdefault(problem._replace(m=problem.m.bit_length(), k=1, n=1), problem)
+    return list(firsts.values())
+
+
+def _opening(problems: Iterable[Problem]) -> list[Problem]:
+    """Those to time while our kernels compile: small ones that have only cuBLASLt's plans."""
+    small = (p for p in problems if p.op == "gemm" and p.dtype != FP8 and p.m <= _OPENING_M)
+    return list(itertools.islice(small, _OPENING_PROBLEMS))
 
 
 def _rungs(shapes: Iterable[Shape]) -> set[Shape]:
@@ -102,15 +111,19 @@ class Schedule:
     The first third of the work is shared out before the rest. Its small shapes bring in new
     kernels, and so take an unforeseen time, which the large ones can then even out.
 
-    With `in_order`, all workers draw from one run, so that the first problems are done first.
+    A lone worker starts with problems that need no compiler. With `in_order`, all workers draw
+    from one run, so that the first problems are done first.
     """
 
     def __init__(self, problems: Sequence[Problem], workers: int, in_order: bool = False) -> None:
-        units = _units(problems)
         if in_order:
-            self._rounds = [[deque(units)] * workers]
+            self._rounds = [[deque(_units(problems))] * workers]
+        elif workers == 1:
+            opening = _opening(problems)
+            rest = itertools.filterfalse(set(opening).__contains__, problems)
+            self._rounds = [[deque(_units(opening) + _units(rest))]]
         else:
-            first, second, third = _split(units, 3)
+            first, second, third = _split(_units(problems), 3)
             self._rounds = [_split(first, workers), _split(second + third, workers)]
         self._in_hand: list[Unit] = [[] for _ in range(workers)]
 

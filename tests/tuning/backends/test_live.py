@@ -26,8 +26,7 @@ def test_a_sweep_starts_to_compile_all_that_it_will_need(monkeypatch, gpu, large
     shapes = [s for s in Request(model="llama-3.1-8b").shapes() if s.m <= largest_m]
     problems = schedule.ascending(Options(Settings()).problems(shapes))
 
-    for upcoming in schedule.previews(problems).values():
-        live.LiveBackend(Settings()).prepare(upcoming)
+    live.LiveBackend(Settings()).prepare(schedule.previews(problems))
 
     needed = {build for p in problems for build in operation_of(p).search_builds(gpu, p)}
     assert needed

@@ -35,9 +35,18 @@ def test_every_problem_is_done_once_whichever_workers_are_lost(seed, in_order):
     assert sorted(done) == sorted(PROBLEMS)
 
 
-def test_one_worker_takes_the_problems_in_their_order():
-    plan = schedule.Schedule(PROBLEMS, 1)
-    assert list(iter(lambda: plan.take(0), None)) == PROBLEMS
+def taken_by_one_worker(problems, in_order=False):
+    plan = schedule.Schedule(problems, 1, in_order)
+    return list(iter(lambda: plan.take(0), None))
+
+
+def test_one_worker_starts_with_small_problems_that_need_no_compiler():
+    taken = taken_by_one_worker(PROBLEMS)
+    assert taken[:64] == [p for p in PROBLEMS if p.op == "gemm"][:64]
+    assert taken[64:] == [p for p in PROBLEMS if p not in taken[:64]]
+    large = [p for p in PROBLEMS if p.m > 256]
+    assert taken_by_one_worker(large) == large
+    assert taken_by_one_worker(PROBLEMS, in_order=True) == PROBLEMS
 
 
 def test_a_shapes_problems_stay_on_one_worker():

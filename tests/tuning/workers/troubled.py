@@ -44,7 +44,8 @@ def fallen_off_the_bus():
 class _TroubledTrack:
     def __init__(self, track, troubles):
         self.space, self.race, self.is_right = track.space, track.race, track.is_right
-        self._track, self._troubles, self.move = track, troubles, track.move
+        self.is_shared, self.move = track.is_shared, track.move
+        self._track, self._troubles = track, troubles
 
     def screen(self, plans, launches):
         for plan in filter(self._troubles.get, plans):
