@@ -46,20 +46,22 @@ def launch(kind: ArrayKind, ready: Ready, at: Sequence[int]) -> None:
     if ready.awaited:
         ready.catch_up(stream)
     launch_plan, scratch_bytes = (bound := ready.bound).launch, bound.scratch_bytes
-    if bound.is_repeatable and not stream and scratch_bytes <= repeating.SCRATCH_BYTES:
-        kept = repeating.thread.scratch.get(ready.gpu) or repeating.add_scratch(kind, ready.gpu)
-        for each in repeating.packed(launch_plan, kept, *at):
-            if status := each.launch_kernel(each.config, each.handle, each.pointer, None):
-                raise driver.failure("cuLaunchKernelEx", status, each.build)
+    is_repeated, scratch, lent = bound.is_repeatable and not stream, 0, None
+    if is_repeated and scratch_bytes <= repeating.SCRATCH_BYTES:
+        scratch = repeating.thread.scratch.get(ready.gpu) or repeating.add_scratch(kind, ready.gpu)
     elif scratch_bytes:
         # It comes from the caller's allocator, which reuses it in the order of this stream.
-        scratch = kind.scratch(scratch_bytes, stream)
-        try:
-            launch_plan(stream, at, int(scratch))
-        finally:
-            kind.release(scratch)
-    else:
-        launch_plan(stream, at, 0)
+        scratch = int(lent := kind.scratch(scratch_bytes, stream))
+    try:
+        if is_repeated:
+            for each in repeating.packed(launch_plan, scratch, *at):
+                if status := each.launch_kernel(each.config, each.handle, each.pointer, None):
+                    raise driver.failure("cuLaunchKernelEx", status, each.build)
+        else:
+            launch_plan(stream, at, scratch)
+    finally:
+        if lent is not None:
+            kind.release(lent)
     if ready.tally:
         ready.tally()
 

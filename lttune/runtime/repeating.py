@@ -1,7 +1,7 @@
-"""Small calls on the default stream, where an eager model's speed is the host's.
+"""Calls on the default stream, where an eager model's speed is the host's.
 
-No graph can capture that stream, so a thread's calls can all use the same scratch memory. And a
-model that runs again usually gets the same addresses again, so its launches need no packing.
+No graph can capture that stream, so a thread's small calls can all use the same scratch memory.
+And a model that runs again usually gets the same addresses again, so its launches need no packing.
 """
 
 import threading

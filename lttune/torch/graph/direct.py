@@ -28,6 +28,8 @@ def _write_call(node: Any, write_line: Callable[[str], None]) -> None:
     source = f"from {run_compiled.__module__} import {run_compiled.__name__} as {name}"
     V.graph.wrapper_code.add_import_once(source)
     write_line(f"{node.get_name()} = {name}({', '.join([_key(node), *node.codegen_args()])})")
+    for output in node.outputs:  # On a GPU the runtime allocates each, dense and aligned.
+        output.skip_size_stride_alignment_checks = output.get_device().type == "cuda"
 
 
 def call_directly() -> None:
