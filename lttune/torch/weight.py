@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -76,6 +77,12 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
         given = self.held._replace(w=w, w_scale=w_scale)
         new = Int8Weight.of(given, values.dtype, self.sums is not None)
         return new.T if self.order == "kn" else new
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, ...]:
+        """An empty tensor like its floats, and then the tensors that it holds."""
+        held = (part for part in self.held if isinstance(part, Tensor))
+        return self.qdata.new_empty(0, dtype=self.dtype), *held
 
     def moved(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Any:
         """With each of its tensors as `move` gives it."""
@@ -183,6 +190,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     def data(self, values: Tensor) -> None:
         """PyTorch alone would take the new sizes and device, and leave the old values."""
         Tensor.data.__set__(self, new := self.holding(values))
+        vars(self).pop("parts", None)
         if new.qdata is not self.qdata:
             self.held, self.fields, self.share = new.held, new.fields, None
 

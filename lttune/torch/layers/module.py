@@ -1,7 +1,7 @@
 """What every module with int8 weights does as it is moved, given weights and loaded."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,14 +66,15 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             value = nn.Parameter(value, requires_grad=False)
         super().__setattr__(name, value)
 
-    def _tensors(self) -> Iterator[Tensor]:
-        """For an int8 weight, first an empty one like its floats, and then those that it holds."""
+    def _is_unchanged_by(self, change: Callable[[Tensor], Tensor]) -> bool:
+        if self._modules or self._buffers:
+            return False
         for given in self._parameters.values():
-            if isinstance(given, Int8Weight):
-                yield (held := given.held).w.new_empty(0, dtype=given.dtype)
-                yield from (part for part in held if isinstance(part, Tensor))
-            elif given is not None:
-                yield from (given,) if given.grad is None else (given, given.grad)
+            if given is not None:
+                for tensor in given.parts if type(given) is Int8Weight else (given, given.grad):
+                    if tensor is not None and change(tensor) is not tensor:
+                        return False
+        return True
 
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`half()` and its like change the floats that a weight shows, and none of its values.
@@ -86,7 +87,7 @@ class Int8Module(nn.Module):  # type: ignore[misc]  # PyTorch is optional, so un
             return change(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
 
         # sentence-transformers moves a model to where it is already, at every call.
-        if not (self._modules or self._buffers) and all(change(t) is t for t in self._tensors()):
+        if self._is_unchanged_by(change):
             return self
         weights = self.int8_weights()
         try:

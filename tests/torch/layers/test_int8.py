@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -277,3 +278,11 @@ def test_a_move_that_changes_nothing_keeps_the_weight_and_sharing_reaches_its_va
     assert layer.weight is weight
     assert (weight.qdata.dtype, torch.equal(weight.scale, scale)) == (torch.int8, True)
     assert all(tensor.is_shared() for tensor in (weight.qdata, weight.scale, layer.bias))
+
+
+def test_a_move_sees_data_that_was_set_after_one_that_changed_nothing():
+    layer = Int8Linear.from_linear(nn.Linear(32, 8, bias=False).bfloat16()).to("cpu")
+    old_values = weakref.ref(layer.weight.qdata)
+    layer.weight.data = torch.randn(8, 32)
+    assert old_values() is None
+    assert layer.bfloat16().weight.dtype == torch.bfloat16
