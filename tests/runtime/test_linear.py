@@ -51,6 +51,16 @@ def test_only_small_calls_of_one_thread_on_the_default_stream_share_scratch(dry,
     assert (dry.launches[1].stream, dry.lent) == (7, [])
 
 
+def test_a_repeated_large_call_runs_on_the_scratch_that_it_is_lent_this_time(dry, torch, int8):
+    x, out, lent = torch.empty(2100, 4096), torch.empty(2100, 96), [2**40, 2**41, 2**40]
+    turns, released, weight = iter(lent), [], Weight(int8(96, 4096), torch.ones(96))
+    memory = {"empty": lambda *_: out, "scratch": lambda *_: next(turns)}
+    kind = replace(dry.kind, **memory, release=released.append)
+    for _ in lent:
+        run_linear(kind, x, weight, Prologue(), Epilogue())
+    assert [launch.fields["values"] for launch in dry.launches[::2]] == released == lent
+
+
 def test_a_repeated_call_launches_what_a_new_one_does(dry, torch, int8):
     out, weight = torch.empty(40, 96), Weight(int8(96, 64), torch.ones(96))
     kind, xs = replace(dry.kind, empty=lambda *_: out), torch.ones(2, 40, 64).unbind()
