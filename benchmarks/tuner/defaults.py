@@ -2,17 +2,19 @@
 
 python -m benchmarks.tuner.defaults
 
-Each GEMM has constant weights and runs behind its quantising kernel, as in a model.
+Each GEMM has constant weights and runs behind its quantising kernel, as in a model. The clock can
+drop in the middle of a race, so a share of the default's time is a median of ratios within rounds.
 """
 
 from functools import partial
 
 import lttune
-from benchmarks import harness
+from benchmarks import harness, remote
 from lttune.core.scheme import WIDE_ROTATION
 from lttune.workloads.models import model_layers
 
 MODELS = {"qwen3-4b": 1, "llama-3.1-70b": 8}  # And their tensor parallelism.
+ROUNDS = 41
 
 
 def layer(x, w_scale, cache, w):
@@ -30,8 +32,10 @@ def main():
             o = harness.Operands(m, k, n)
             run = partial(layer, harness.random_floats(m, k), o.w_scale)
             sides = {"tuned": partial(run, tuned), "default": partial(run, None)}
-            results[m, k, n] = harness.race(sides, o.weights)
-            harness.print_row((m, k, n), results[m, k, n], with_header=len(results) == 1)
+            share = remote.speedup(harness.race_rounds(sides, o.weights, ROUNDS), *sides)
+            results[m, k, n] = {"tuned": share, "default": 1}
+            row = tuned.lookup(m, k, n, op="gemm_dequant")
+            print(m, k, n, f"{1 / share:.3f}, stored as {row.speedup:.3f}: {row.plan}", flush=True)
         print(f"{model} at --tp {tp}: ", end="")
         harness.print_speedup(results, "tuned", "default")
 
