@@ -1,38 +1,23 @@
-"""A layer with this GPU's shipped cache, at large M far from the tuned ones.
+"""A layer with this GPU's shipped cache against none, at M between the tuned ones.
 
 python -m benchmarks.tuner.untuned_m
-
-`row_always` runs the row that lookup finds even where the runtime would pass it over.
 """
-
-from functools import partial
 
 import lttune
 from benchmarks import harness
-from benchmarks.tuner.defaults import layer
-from lttune.cache.lookup import Cache
+from benchmarks.tuner.search_quality import calls_of, shares
 
-MS = (520, 800, 1100, 1300, 1700, 2100, 2500, 3200)
+MS = 6, 24, 40, 80, 150, 200, 270, 350, 420, 600, 800, 950, 1100, 1700, 2100, 2800, 3700, 5500
 
 
 def main():
     print(harness.machine())
-    cache = lttune.load(harness.shipped_cache())
-    # A row is only passed over if it says what it gained.
-    unconditional = Cache(entry._replace(default_time_ms=None) for entry in cache)
-    results = {}
+    caches, results = {"cache": lttune.load(harness.shipped_cache()), "default": None}, {}
     for shape in harness.model_shapes(ms=MS):
         o = harness.Operands(*shape)
-        untuned = partial(layer, harness.random_floats(o.m, o.k), o.w_scale)
-        sides = {
-            "lttune": partial(untuned, cache),
-            "row_always": partial(untuned, unconditional),
-            "untuned": partial(untuned, None),
-        }
-        results[shape] = harness.race(sides, o.weights)
+        results[shape] = shares(o, "gemm_dequant", calls_of(o)["gemm_dequant"], caches)
         harness.print_row(shape, results[shape], with_header=len(results) == 1)
-    for peer in ("row_always", "untuned"):
-        harness.print_speedup(results, "lttune", peer)
+    harness.print_speedup(results, "cache", "default")
 
 
 if __name__ == "__main__":

@@ -56,8 +56,6 @@ def _objection(
         return f"the cache is tuned only up to M={row.m}"
     if not reaches_down_to(row, asked.m) and operation.default(machine, call):
         return f"the cache has no row near this M; the next is M={row.m}"
-    if doubt := operation.doubt(machine, call, row):
-        return doubt
     if not operation.fit(machine, call, row.plan):
         return f"the cached plan does not fit this call ({row.plan})"
     # A tile that filled its waves at the row's M may now waste more than it gained there.
@@ -68,7 +66,7 @@ def _objection(
         rival = operation.estimate(machine, asked, default) if default and is_kin else None
         if rival and now > _ESTIMATE_SLACK * row.speedup * rival:
             return f"the plan tuned at M={row.m} would leave SMs idle at this M ({row.plan})"
-    return None
+    return operation.doubt(machine, call, row)
 
 
 def log_choice(choice: Choice, rows: Cache | None) -> None:

@@ -73,11 +73,13 @@ def chosen(m, form, rows, gpu=H100, **more):
         (2048, CONSTANT, [row(2048, CONSTANT, WIDE, 1.02)], WIDE, "tuned at"),
         # A tile is passed over where its last wave wastes more than it gained.
         (2048, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], WIDE, "tuned at M=2048"),
-        (1900, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], WIDE, "tuned at M=2048"),
+        (2000, DEQUANT, [row(2048, DEQUANT, WIDE, 1.01)], WIDE, "tuned at M=2048"),
         (1100, DEQUANT, [row(2048, DEQUANT, WIDE, 1)], "hopper", "SMs idle"),
         (1500, DEQUANT, [row(2048, DEQUANT, WIDE, 1.01)], "hopper", "SMs idle"),
         (1500, DEQUANT, [row(2048, DEQUANT, WIDE, 1.3)], WIDE, "tuned at M=2048"),
         (1100, DEQUANT, [row(2048, DEQUANT, WIDE)], WIDE, "tuned at M=2048"),
+        # A win over one default says nothing about another.
+        (1900, DEQUANT, [row(2048, DEQUANT, WIDE, 1.3)], "hopper", "never raced this M's default"),
     ],
 )
 def test_on_hopper(m, form, rows, plan, reason):

@@ -61,11 +61,13 @@ class Int8Gemm(DenseGemm):
             return f"the cache has only {row.problem.op} rows, which never raced a fused kernel"
         is_other_variant = row.problem.variant != str(call.variant)
         is_fused = isinstance(row.plan, KernelPlan)
-        if is_other_variant and is_fused and row.plan != self.default(machine, call):
-            if not call.constant_weights:
+        if is_fused and row.plan != (default := self.default(machine, call)):
+            if is_other_variant and not call.constant_weights:
                 return "the row was tuned with constant_weights, where other tiles win"
-            if row.speedup and row.speedup < _GAIN_THAT_CARRIES_OVER:
+            if is_other_variant and row.speedup and row.speedup < _GAIN_THAT_CARRIES_OVER:
                 return "the row lacks constant_weights, and its gain is too small to carry over"
+            if row.speedup and default != self.default(machine, call._replace(m=row.m)):
+                return f"the plan tuned at M={row.m} never raced this M's default ({row.plan})"
         if isinstance(row.plan, LtPlan) and self._outruns_cublaslt(machine, call):
             return "cuBLASLt is slow on rows that are not aligned"
         if row.role is Role.PADDLE and machine.gpu.arch >= FIRST_ARCH_WITH_CLUSTERS:
