@@ -43,7 +43,12 @@ def choose(operation: Runnable[_Call], call: _Call, rows: Cache | None, machine:
             key = "K, N, output dtype and variant" if exact else "K and N"
             miss = f"the cache has no row for this {key} on this machine"
         elif not (miss := _objection(operation, call, asked, row, machine)):
-            return Choice(asked, row.plan, True, f"tuned at M={row.m} for {row.problem.op}")
+            tuned = f"tuned at M={row.m} for {row.problem.op}"
+            # A row that kept its own M's default is no reason to leave this M's.
+            kept_default = row.speedup == 1 and row.m != asked.m
+            if kept_default and (default := operation.default(machine, call)):
+                return Choice(asked, default, True, f"{tuned}, where the default won")
+            return Choice(asked, row.plan, True, tuned)
     if (default := operation.default(machine, call)) is None:
         raise TuningError(f"{asked} must be tuned first: {miss}")
     return Choice(asked, default, False, f"the default, as {miss}")

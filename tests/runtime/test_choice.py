@@ -80,6 +80,9 @@ def chosen(m, form, rows, gpu=H100, **more):
         (1100, DEQUANT, [row(2048, DEQUANT, WIDE)], WIDE, "tuned at M=2048"),
         # A win over one default says nothing about another.
         (1900, DEQUANT, [row(2048, DEQUANT, WIDE, 1.3)], "hopper", "never raced this M's default"),
+        (40, GEMM, [row(64, GEMM, TUNED, 1)], PICK, "tuned at M=64 for gemm, where the default"),
+        (40, BF16, [row(64, BF16, TUNED, 1)], PICK, "tuned at M=64 for gemm, where the default"),
+        (40, GEMM, [row(64, GEMM, TUNED, 1.05)], TUNED, "tuned at M=64"),
     ],
 )
 def test_on_hopper(m, form, rows, plan, reason):
