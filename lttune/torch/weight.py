@@ -190,7 +190,7 @@ class Int8Weight(Tensor):  # type: ignore[misc]  # PyTorch is optional, so untyp
     def data(self, values: Tensor) -> None:
         """PyTorch alone would take the new sizes and device, and leave the old values."""
         Tensor.data.__set__(self, new := self.holding(values))
-        vars(self).pop("parts", None)
+        self.__dict__.pop("parts", None)
         if new.qdata is not self.qdata:
             self.held, self.fields, self.share = new.held, new.fields, None
 
