@@ -89,7 +89,9 @@ class Fleet:
             for origin, team in self.teams.items()
         }
         idle = [member for team in self.teams.values() for member in team]
-        ahead = {member: previews(jobs[member.origin]) for member in idle}
+        ahead: dict[_Member, list[Problem]] = {}  # For each worker's first job.
+        for origin, team in self.teams.items():
+            ahead |= dict.fromkeys(team, previews(jobs[origin]))
         busy: dict[Future[Outcome], tuple[_Member, Problem]] = {}
 
         def hand_out() -> None:
