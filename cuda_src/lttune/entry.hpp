@@ -42,6 +42,7 @@ struct Entry {
   std::string kernel;
   std::size_t workspace_bytes = 0;  // At the row's own M.
   double time_ms = 0;
+  double default_time_ms = 0;  // 0 if unknown.
 };
 
 namespace detail {

@@ -100,6 +100,7 @@ inline Row parse_row(const NamedCells& row) {
   entry.workspace_bytes =
       static_cast<std::size_t>(row.whole<std::int64_t>("workspaceSize", 0, "0"));
   entry.time_ms = real_number("time", row.text("time"));
+  entry.default_time_ms = real_number("defaultTime", row.text("defaultTime", "0"));
   const std::string tuned_at = row.text("tunedAt");
   return {entry, tuned_at.empty() ? 0 : moment_us("tunedAt", tuned_at)};
 }

@@ -70,7 +70,11 @@ inline Selection select_plan(const Cache& cache, std::int64_t m, std::int64_t k,
     return {std::nullopt,
             "the row is for lttune's " + entry.kernel + " kernel, which runs only from Python"};
   }
-  return {entry.lt_plan, "tuned at M=" + std::to_string(entry.m)};
+  const std::string tuned = "tuned at M=" + std::to_string(entry.m);
+  // A row that kept its own M's default is no reason to leave this M's.
+  if (entry.time_ms > 0 && entry.default_time_ms == entry.time_ms && entry.m != m)
+    return {std::nullopt, "the nearest row was " + tuned + ", where the default won"};
+  return {entry.lt_plan, tuned};
 }
 
 }  // namespace lttune::detail

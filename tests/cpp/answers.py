@@ -17,7 +17,8 @@ def entry_fields(e):
     p, is_lt = e.problem, isinstance(e.plan, LtPlan)
     key = p.m, p.k, p.n, p.op, p.dtype, p.out_dtype, p.variant, e.origin.gpu, e.origin.cublaslt
     plan = ("", *plan_fields(e.plan)) if is_lt else (e.plan.kernel,)
-    return tuple(map(str, (*key, e.role, e.workspace_bytes, f"{e.time_ms:.17g}", *plan)))
+    times = (f"{ms:.17g}" for ms in (e.time_ms, e.default_time_ms or 0))
+    return tuple(map(str, (*key, e.role, e.workspace_bytes, *times, *plan)))
 
 
 def python_entries(path):

@@ -35,7 +35,7 @@ void print_plan(const lttune::LtPlan& p) {
 
 void print_entry(const lttune::Entry& e) {
   print(e.m, e.k, e.n, e.op, e.dtype, e.out_dtype, e.variant, e.gpu, e.cublaslt, e.role);
-  print(e.workspace_bytes, e.time_ms, e.kernel);
+  print(e.workspace_bytes, e.time_ms, e.default_time_ms, e.kernel);
   if (e.lt_plan) print_plan(*e.lt_plan);
 }
 

@@ -46,7 +46,8 @@ def random_cache(path, rng, roles=tuple(Role)):
             *rng.choice(LAYERS),
             kind=rng.choice(KINDS),
             plan=LtPlan(*attributes) if rng.random() < 0.8 else KernelPlan.of("decode", warps=8),
-            time_ms=rng.randint(1, 99999) / 10**7,
+            time_ms=(time_ms := rng.randint(1, 99999) / 10**7),
+            default_time_ms=rng.choice([None, time_ms, 2 * time_ms]),
             workspace_bytes=rng.randrange(2**34),
             role=rng.choice(roles),
             origin=rng.choice(machines),
@@ -113,6 +114,8 @@ def python_selection(cache, shape, here, form):
         return (f"the cache has no row near this M; the next is M={row.m}",)
     if isinstance(row.plan, KernelPlan):
         return ("the row is for lttune's decode kernel, which runs only from Python",)
+    if row.speedup == 1 and row.m != shape[0]:
+        return (f"the nearest row was tuned at M={row.m}, where the default won",)
     return f"tuned at M={row.m}", *plan_fields(row.plan)
 
 
