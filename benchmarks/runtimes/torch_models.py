@@ -1,6 +1,6 @@
 """Converted diffusion models and encoders against bfloat16, with random weights.
 
-python -m benchmarks.runtimes.torch_models [compiled] [torchao] [eager]
+python -m benchmarks.runtimes.torch_models [compiled] [torchao] [eager] [sentences]
 
 It needs diffusers, sentence-transformers and torchao. Times are by the wall clock, and ours are
 with the default plans. torchao turns on a search of Inductor's, which takes over ten minutes.
@@ -122,6 +122,8 @@ EAGER = {
     "ViT-L, batch 1": (partial(vit, 1), JOINED),
     "Whisper's encoder, batch 1": (partial(whisper, 1), PLAIN),
     "Whisper's encoder, batch 8": (partial(whisper, 8), PLAIN),
+}
+SENTENCES = {
     "MiniLM, 1 sentence": (partial(minilm, 1), JOINED),
     "MiniLM, 256 sentences": (partial(minilm, 256), JOINED),
 }
@@ -145,23 +147,23 @@ class Side:
     def sample(self):
         return self._sample
 
-    def ms(self):
+    def ms(self, turn_s):
         """A step's time. The GPU always has the next step waiting, if the host can keep up."""
         self._run()
         torch.cuda.synchronize()
         started, steps = time.perf_counter(), 0
-        while time.perf_counter() - started < TURN_S:
+        while time.perf_counter() - started < turn_s:
             self._run()
             steps += 1
         torch.cuda.synchronize()
         return 1e3 * (time.perf_counter() - started) / steps
 
 
-def race(label, sides):
+def race(label, sides, rounds=ROUNDS, turn_s=TURN_S):
     """A side is a function that calls one of a Side's methods, by its name."""
     # Random weights magnify what rounds differently. Unrelated results would give 1.4.
     harness.check_close({n: torch.from_numpy(ask("sample")) for n, ask in sides.items()}, 0.2)
-    times = remote.race({name: partial(ask, "ms") for name, ask in sides.items()}, ROUNDS)
+    times = remote.race({name: partial(ask, "ms", turn_s) for name, ask in sides.items()}, rounds)
     remote.show(label, times, TORCHAO)
 
 
@@ -179,19 +181,22 @@ def compiled(cases):
             race(f"{case}, compiled", {name: started[case, name] for name in names})
 
 
-def eager():
+def eager(cases, **turns):
     """The sides share a process, as the host's speed differs from one to the next."""
-    for case, (make, names) in EAGER.items():
-        sides = {
-            name: partial(lambda side, m: getattr(side, m)(), Side(make, name)) for name in names
-        }
-        race(f"{case}, eager", sides)
+
+    def ask(side, method, *arguments):
+        return getattr(side, method)(*arguments)
+
+    for case, (make, names) in cases.items():
+        race(f"{case}, eager", {name: partial(ask, Side(make, name)) for name in names}, **turns)
 
 
 PARTS = {
     "compiled": partial(compiled, COMPILED),
     "torchao": partial(compiled, AGAINST_TORCHAO),
-    "eager": eager,
+    "eager": partial(eager, EAGER),
+    # Linear layers are a ninth of `encode`, so the host's swings hide them in a few long turns.
+    "sentences": partial(eager, SENTENCES, rounds=75, turn_s=0.01),
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Real vLLM with lttune, against stock vLLM in int8, fp8 and bf16.
 
-python -m benchmarks.runtimes.vllm_engine [dense|experts|from-fp8|fp8]
+python -m benchmarks.runtimes.vllm_engine [dense|experts|fp8]
 
 The engines share the card, each in processes of its own, and are timed in turn. `twin` is a second
 stock fp8 engine, which shows the noise. All are compiled, run CUDA graphs up to 128 tokens, and use
@@ -63,7 +63,7 @@ def w8a8(kind):
 class Side(NamedTuple):
     stored: dict | None = None  # The checkpoint's quantization_config.
     flag: str | None = None
-    has_plugin: bool = False
+    rows: str = ""  # The file that switches the plug-in on.
     skip: str = ""
 
 
@@ -82,12 +82,13 @@ BLOCK_FP8["modules_to_not_convert"] = [f"model.layers.{block}.mlp.gate" for bloc
 LLAMA = {"architectures": ["LlamaForCausalLM"], "vocab_size": 128256, "tie_word_embeddings": True}
 QWEN = {"architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 20, "norm_topk_prob": True}
 KV_TOKENS = 16000  # 128 x 64 grows to 14,336.
+FLAG_ROWS, FP8_ROWS = "lttune/vllm.csv", "fp8.csv"
 FLAG, BF16 = Side(flag="lttune"), Side()
 RACES = {
     "dense": Race(
         "llama-3.1-8b",
         LLAMA,
-        {"flag": FLAG, "plugin": Side(INT8, has_plugin=True), "int8": Side(INT8)}
+        {"flag": FLAG, "plugin": Side(INT8, rows=FLAG_ROWS), "int8": Side(INT8)}
         | {"fp8": Side(FP8), "twin": Side(FP8), "bf16": BF16},
         [("fp8", "flag"), ("int8", "plugin"), ("bf16", "flag"), ("fp8", "twin")],
     ),
@@ -97,18 +98,12 @@ RACES = {
         {"flag": FLAG, "fp8": Side(BLOCK_FP8), "twin": Side(BLOCK_FP8), "bf16": BF16},
         [("fp8", "flag"), ("bf16", "flag"), ("fp8", "twin")],
     ),
-    "from-fp8": Race(
-        "llama-3.1-8b",
-        LLAMA,
-        {"flag": Side(FP8, "lttune"), "mixed": Side(FP8, "lttune", skip="*.down_proj")}
-        | {"fp8": Side(FP8), "bf16": BF16},
-        [("fp8", "flag"), ("fp8", "mixed")],
-    ),
     "fp8": Race(
         "llama-3.1-8b",
         LLAMA,
-        {"plugin": Side(FP8, has_plugin=True), "fp8": Side(FP8), "twin": Side(FP8), "bf16": BF16},
-        [("fp8", "plugin"), ("fp8", "twin")],
+        {"flag": Side(FP8, "lttune"), "mixed": Side(FP8, "lttune", skip="*.down_proj")}
+        | {"plugin": Side(FP8, rows=FP8_ROWS), "fp8": Side(FP8), "twin": Side(FP8), "bf16": BF16},
+        [("fp8", ours) for ours in ("flag", "mixed", "plugin", "twin")],
     ),
 }
 
@@ -200,14 +195,14 @@ class Engine:
         return self._in_worker("stop_gpu_clock")
 
 
-def start(folder, config, side, cache):
+def start(folder, config, side):
     folder.mkdir()
     quantized = {"quantization_config": side.stored} if side.stored else {}
     (folder / "config.json").write_text(json.dumps(config | quantized))
     # Each compiles from nothing, so that their start-up times compare.
     variables = {"VLLM_CACHE_ROOT": f"{folder}/cache", "TRITON_CACHE_DIR": f"{folder}/triton"}
     variables |= {"XDG_CACHE_HOME": str(folder.parent), "LTTUNE_KERNEL_DIR": ""}
-    variables["LTTUNE_CACHE"] = str(cache) if side.has_plugin else ""
+    variables["LTTUNE_CACHE"] = side.rows and str(folder.parent / side.rows)
     variables["LTTUNE_SKIP"] = side.skip
     # That would take minutes, to compile the kernels for token counts that never come here.
     variables["VLLM_DEEP_GEMM_WARMUP"] = "skip"
@@ -218,12 +213,12 @@ def tune_fp8(race, cache):
     """In a process of its own, which gives its memory back."""
     ms = ",".join(str(case.tokens) for case in CASES)
     command = f"-m lttune tune --model {race.preset} --m {ms} --dtype fp8 --scales row"
-    cache.parent.mkdir(exist_ok=True)
     subprocess.run([sys.executable, *command.split(), "-o", cache], check=True)
 
 
-def load(engines, race, folder, cache):
-    """The flag's engine has the GPU to itself until it has tuned. The plug-in gets its rows."""
+def load(engines, race, folder):
+    """The flag's engine has the GPU to itself until it has tuned."""
+    cache = folder / FLAG_ROWS
     with ThreadPoolExecutor(len(engines)) as pool:
         loads = {}
         for name, side in race.sides.items():
@@ -298,14 +293,15 @@ def main(folder):
     parser.add_argument("race", nargs="?", choices=RACES, default="dense")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    race, cache = RACES[arguments.race], folder / "lttune/vllm.csv"
+    race = RACES[arguments.race]
     config, (ours, *_), engines = model_config(race), race.sides, {}
     with remote.ending(engines):
         for name, side in race.sides.items():
-            engines[name] = start(folder / name, config, side, cache)
+            engines[name] = start(folder / name, config, side)
         if arguments.race == "fp8":
-            tune_fp8(race, cache)  # Meanwhile the engines import vLLM, which leaves the GPU alone.
-        load(engines, race, folder, cache)
+            # Meanwhile the engines import vLLM, which leaves the GPU alone.
+            tune_fp8(race, folder / FP8_ROWS)
+        load(engines, race, folder)
         warm_up(engines)
         compare("wall clock", wall_times(engines, arguments.rounds), race.pairs)
         sides = {name: partial(ask, "host_ms", CASES[-1]) for name, ask in engines.items()}
