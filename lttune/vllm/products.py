@@ -41,10 +41,12 @@ class Product(NamedTuple):
         if rows is None:
             return False
         ops = (GEMM.name,) if self.is_fp8 else INT8_OPS
-        (problem,) = problems_of([self.shape(1)], ops, out_dtype, False)
         here = Origin(Source.MEASURED, driver.current_gpu().name, cublaslt.version())
-        row = select(rows, problem, here, exact=self.is_fp8)
-        return row is not None and (not self.is_fp8 or reaches_down_to(row, MOST_FP8_TOKENS))
+        for constant_weights in True, False:  # As at run time, either kind of row serves.
+            (problem,) = problems_of([self.shape(1)], ops, out_dtype, constant_weights)
+            if row := select(rows, problem, here, exact=self.is_fp8):
+                return not self.is_fp8 or reaches_down_to(row, MOST_FP8_TOKENS)
+        return False
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:

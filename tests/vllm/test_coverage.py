@@ -62,8 +62,9 @@ def test_experts_are_counted_apart(load, said):
     assert line.startswith("4 W8A8 linear layers run on lttune, of 6 in the model, and 2 of its 2 ")
 
 
-def test_fp8_layers_count_only_where_tuned(load, said, tmp_path):
-    load("compressed row", LTTUNE_CACHE=cache_of(tmp_path, [OUT], FP8))
+@pytest.mark.parametrize("variant", ["row_scales", "constant_weights_row_scales"])
+def test_fp8_layers_count_only_where_tuned(load, said, tmp_path, variant):
+    load("compressed row", LTTUNE_CACHE=cache_of(tmp_path, [OUT], (*FP8[:-1], variant)))
     ((level, line),) = said()
     assert level == "WARNING"
     assert line.startswith("2 W8A8 linear layers run on lttune, of 8 in the model; 2 have tuned")
