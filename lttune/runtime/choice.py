@@ -63,7 +63,8 @@ def _objection(
         return f"the cache has no row near this M; the next is M={row.m}"
     if not operation.fit(machine, call, row.plan):
         return f"the cached plan does not fit this call ({row.plan})"
-    # A tile that filled its waves at the row's M may now waste more than it gained there.
+    # A tile that filled its waves at the row's M may now waste more than it gained there, even
+    # where both M have one default.
     now, then = (operation.estimate(machine, p, row.plan) for p in (asked, row.problem))
     if now and then and row.speedup and now / asked.m > _ESTIMATE_SLACK * then / row.m:
         default = operation.default(machine, call)

@@ -5,10 +5,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from lttune.cache.entry import Entry, Origin, Role
 from lttune.cache.writing import CacheFile
+from lttune.core.dtypes import FP8
 from lttune.core.plan import Plan
 from lttune.core.problem import Problem, Shape
 from lttune.errors import ArgumentError, CacheWarning, SetupError, TuningError
@@ -30,9 +32,13 @@ def problems_in(workload: Workload, options: Options) -> list[Problem]:
     if not isinstance(workload, Request):
         return options.problems(workload)
     problems = options.problems(workload.shapes())
+    if not (workload.model and options.constant_weights):
+        return problems
     # Layers have constant weights, and never ask for bare sums.
-    served = options.problems(workload.served_shapes()) if options.constant_weights else []
-    return [*problems, *(problem for problem in served if problem.out_dtype != "int32")]
+    served = [p for p in options.problems(workload.served_shapes()) if p.out_dtype != "int32"]
+    # But the plug-in's fp8 layers follow vLLM's kernels, where a tile that must start early loses.
+    plain = replace(options, constant_weights=False).problems(workload.shapes())
+    return [*problems, *served, *(problem for problem in plain if problem.dtype == FP8)]
 
 
 def _recorded(backend: ReplayBackend, workload: Workload, options: Options) -> list[Problem]:

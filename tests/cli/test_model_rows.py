@@ -51,9 +51,15 @@ def test_a_model_gets_the_rows_that_its_layers_use(asked, flags, wanted):
     assert asked(f"--model config.json {flags}") == wanted
 
 
-def test_an_fp8_checkpoint_gets_rows_for_the_flag_too(asked):
+def test_an_fp8_checkpoint_gets_rows_for_pytorch_the_plug_in_and_the_flag(asked):
     found = asked("--model config.json", quantization_config=compressed(group("float")))
-    assert found == {("gemm", FP8, "constant_weights_row_scales"): JOINED | APART, LAYERS: JOINED}
+    early, plain = (("gemm", FP8, f"{kind}row_scales") for kind in ("constant_weights_", ""))
+    assert found == {early: JOINED | APART, plain: JOINED, LAYERS: JOINED}
+
+
+def test_a_float_model_in_fp8_gets_rows_for_calls_with_and_without_constant_weights(asked):
+    found = asked("--model config.json --dtype fp8")
+    assert found == {("gemm", FP8, "constant_weights"): JOINED | APART, ("gemm", FP8, ""): JOINED}
 
 
 def test_without_a_model_weights_are_not_taken_to_be_constant(asked):

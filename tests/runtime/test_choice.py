@@ -22,7 +22,8 @@ REST = {"cluster_m": 2, "cluster_n": 1, "split_k": 1, "pipeline_kib": 221, "band
 WIDE = KernelPlan.of("hopper", **TILE, **REST)
 DEQUANT, GEMM = ("gemm_dequant", "int8", "bfloat16"), ("gemm", "int8", "int32")
 CONSTANT = *DEQUANT, "constant_weights"
-BF16 = "gemm", "bfloat16", "bfloat16"
+BF16, FP8 = ("gemm", "bfloat16", "bfloat16"), ("gemm", "float8_e4m3fn", "bfloat16")
+EARLY_FP8 = *FP8, "constant_weights"
 
 
 class Answers(SimpleNamespace):
@@ -58,6 +59,8 @@ def chosen(m, form, rows, gpu=H100, **more):
         (64, (*DEQUANT[:2], "float16"), [row(64, DEQUANT, TUNED)], TUNED, "tuned at M=64"),
         (64, (*BF16, "bias"), [row(64, (*BF16, "bias"), TUNED)], TUNED, "tuned at M=64"),
         (64, (*BF16, "bias"), [row(64, BF16, TUNED)], PICK, "output dtype and variant"),
+        (64, FP8, [row(64, EARLY_FP8, PICK), row(64, FP8, TUNED)], TUNED, "tuned at M=64"),
+        (64, EARLY_FP8, [row(64, EARLY_FP8, TUNED), row(64, FP8, PICK)], TUNED, "tuned at M=64"),
         # A cache is never worse than none.
         (4, DEQUANT, [row(4, GEMM, TUNED)], "decode", "only gemm rows"),
         (64, GEMM, [row(64, GEMM, TUNED, role=Role.PADDLE, gpu=None)], PICK, "Paddle's rows"),
