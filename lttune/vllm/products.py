@@ -11,7 +11,7 @@ from lttune.core.problem import Shape
 from lttune.core.variant import asked_variant, checked_form
 from lttune.cuda import driver
 from lttune.cuda.lt import cublaslt
-from lttune.ops import GATHER, GEMM, GEMM_DEQUANT, problems_of
+from lttune.ops import GATHER, GEMM, GEMM_DEQUANT, operation_of, problems_of
 
 # Beyond this, an engine's steps are no faster on our fp8 plans than on vLLM's own kernel.
 MOST_FP8_TOKENS = 32
@@ -41,12 +41,14 @@ class Product(NamedTuple):
         if rows is None:
             return False
         ops = (GEMM.name,) if self.is_fp8 else INT8_OPS
+        (problem,) = problems_of([self.shape(1)], ops, out_dtype, False)
         here = Origin(Source.MEASURED, driver.current_gpu().name, cublaslt.version())
-        for constant_weights in True, False:  # As at run time, either kind of row serves.
-            (problem,) = problems_of([self.shape(1)], ops, out_dtype, constant_weights)
-            if row := select(rows, problem, here, exact=self.is_fp8):
-                return not self.is_fp8 or reaches_down_to(row, MOST_FP8_TOKENS)
-        return False
+        if not self.is_fp8:
+            return select(rows, problem, here) is not None
+        operation = operation_of(problem)
+        serving = operation.problems(operation.tuned_call(problem))
+        row = next(filter(None, (select(rows, p, here, exact=True) for p in serving)), None)
+        return row is not None and reaches_down_to(row, MOST_FP8_TOKENS)
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:

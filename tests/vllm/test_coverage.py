@@ -3,6 +3,7 @@
 import pytest
 
 pytest.importorskip("vllm")
+import lttune
 from lttune.cache.entry import Origin, Source
 from lttune.core.plan import KernelPlan
 from lttune.errors import CacheWarning
@@ -68,6 +69,14 @@ def test_fp8_layers_count_only_where_tuned(load, said, tmp_path, variant):
     ((level, line),) = said()
     assert level == "WARNING"
     assert line.startswith("2 W8A8 linear layers run on lttune, of 8 in the model; 2 have tuned")
+
+
+def test_a_far_row_for_constant_weights_hides_no_plain_fp8_row(load, said, tmp_path):
+    plain = lttune.load(cache_of(tmp_path, [OUT], FP8))
+    early = (*FP8[:-1], "constant_weights_row_scales")
+    far = lttune.load(cache_of(tmp_path, [OUT], early, m=2048))
+    load("compressed row", LTTUNE_CACHE=str(write_cache(tmp_path / "both.csv", [*plain, *far])))
+    assert "; 2 have tuned rows" in said()[-1][1]
 
 
 @pytest.mark.parametrize(
