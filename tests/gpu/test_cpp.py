@@ -36,7 +36,10 @@ def test_the_tuned_algorithm_gives_the_right_result(example, tuned):
     assert_right(run(example, tuned, M, K, N, "--expect-tuned"), f"algorithm tuned at M={M}")
 
 
-@pytest.mark.parametrize(("speedup", "says"), [(2, "algorithm tuned at"), (1, "the default won")])
+@pytest.mark.parametrize(
+    ("speedup", "says"),
+    [(2, f"algorithm tuned at M={M}"), (1, f"tuned at M={M}, where the default won")],
+)
 def test_a_smaller_m_gives_the_right_result(example, tuned, tmp_path, speedup, says):
     row = lttune.load(tuned).lookup(M, K, N)
     row = row._replace(default_time_ms=speedup * row.time_ms)
